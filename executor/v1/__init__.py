@@ -1,0 +1,1 @@
+"""The API: stubs generated from proto/ by `make stubs`."""
