@@ -1,0 +1,108 @@
+"""A private server: a child process on a Unix socket that only this user can reach."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from executor.client.errors import ServerStartError
+
+START_SECONDS = 120.0
+STOP_SECONDS = 10.0
+
+# Meant for a shared server on this machine. They would open the private one to others, or lock
+# its own client out.
+_NOT_INHERITED = re.compile(r"EXECUTOR_((.*_)?LISTEN|TOKENS?.*|TLS_.*|ADVERTISE|REPLICA_.*)")
+
+
+class LocalServer:
+    """Runs `executor serve` until `stop` is called or this process ends, however it ends."""
+
+    def __init__(self, settings: Mapping[str, object]) -> None:
+        self._owner = os.getpid()
+        with ExitStack() as stack:
+            self._folder = tempfile.mkdtemp(prefix="executor-")
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._socket = os.path.join(self._folder, "s")
+            self.address = f"unix:{self._socket}"
+            # A file, since a pipe that nobody reads would fill up and block the server.
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            # -P: a module in the working directory, perhaps saved from a sandbox, must not run.
+            command = [sys.executable, "-P", "-m", "executor", "serve", *_flags(settings)]
+            self.process = subprocess.Popen(
+                [*command, "--listen", self.address, "--stop-with-stdin"],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                env={k: v for k, v in os.environ.items() if not _NOT_INHERITED.fullmatch(k)},
+                # Ctrl-C in the terminal is for the code, not for the server.
+                start_new_session=True,
+            )
+            stack.callback(self._end_process)
+            self._cleanup = stack.pop_all()
+
+    def wait_until_serving(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self._serving():
+            if self.process.poll() is not None:
+                raise ServerStartError(f"the private server did not start:\n{self._said()}")
+            if time.monotonic() > deadline:
+                raise ServerStartError(
+                    f"the private server was not ready after {START_SECONDS:g} s:\n{self._said()}"
+                )
+            time.sleep(0.01)
+
+    def stop(self) -> None:
+        # A forked child runs its parent's exit handlers, but the server is not the child's.
+        if os.getpid() == self._owner:
+            self._cleanup.close()
+
+    def _serving(self) -> bool:
+        if not os.path.exists(self._socket):
+            return False
+        # A new channel each time, because one that has failed waits before it tries again.
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(self.address, options) as channel, suppress(grpc.RpcError):
+            return is_serving(channel, timeout=1)
+        return False
+
+    def _said(self) -> str:
+        self._log.seek(0)
+        return self._log.read()[-8000:].decode(errors="replace").strip()
+
+    def _end_process(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        # The end of its input would do, but a forked child of ours may hold the pipe open.
+        self.process.terminate()
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def is_serving(channel: grpc.Channel, *, timeout: float) -> bool:
+    """Ask the standard gRPC health service."""
+    check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+    answer = check(health_pb2.HealthCheckRequest(), timeout=timeout)
+    return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
+
+
+def _flags(settings: Mapping[str, object]) -> Iterator[str]:
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list | tuple):
+            yield from (f"--{flag}={item}" for item in value)
+        elif value is not None:
+            yield f"--{flag}={value}"

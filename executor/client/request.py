@@ -1,0 +1,100 @@
+"""Turns a call's arguments into the proto's requests, for both clients."""
+
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypedDict
+
+from executor.client.errors import BadRequestError
+from executor.client.limits import Limits, duration
+from executor.client.transfer import LocalPath, Source, opened
+from executor.v1 import executor_pb2 as pb
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+Files = Mapping[str, Source] | Iterable[LocalPath]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword options of `run` and `stream`."""
+
+    language: str
+    """Either "python" (the default) or "bash"."""
+    script: bool
+    """Run as `python main.py` would, not as a notebook cell. Not in a session."""
+    stdin: str | bytes | None
+    files: Files | None
+    """Local paths, or a mapping from workspace path to bytes, a local path or a binary file."""
+    env: Mapping[str, str] | None
+    limits: Limits | None
+    max_response_bytes: int
+    """Displays and file content that would pass this are left out. At most 64 MiB, the default."""
+
+
+def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.ExecuteRequest:
+    if unknown := options.keys() - RunOptions.__optional_keys__:
+        known = ", ".join(RunOptions.__annotations__)
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    stdin, limits = options.get("stdin"), options.get("limits")
+    try:
+        request = pb.ExecuteRequest(
+            code=code,
+            language=options.get("language", ""),
+            mode=pb.MODE_SCRIPT if options.get("script") else pb.MODE_CELL,
+            stdin=stdin.encode() if isinstance(stdin, str) else stdin or b"",
+            env=_environment(options.get("env")),
+            limits=limits.to_proto() if limits else None,
+            max_response_bytes=options.get("max_response_bytes", MAX_MESSAGE_BYTES),
+            session_id=session_id,
+            # Lets the server recognise a repeat, so that a session's call is safe to send again.
+            request_id=secrets.token_hex(16) if session_id else "",
+        )
+        room = MAX_MESSAGE_BYTES - len(request.stdin)
+        for path, source in named_sources(options.get("files") or {}):
+            with opened(source) as file:
+                content = file.read(max(room, 0) + 1)
+            room -= len(content)
+            request.files.add(path=path, content=content)
+    except UnicodeError as error:
+        raise BadRequestError(f"the request holds text that is not Unicode: {error}") from None
+    if room < 0:
+        raise BadRequestError(
+            f"files and stdin are larger than the {MAX_MESSAGE_BYTES >> 20} MiB that one request "
+            "can carry: upload the files to a session instead"
+        )
+    return request
+
+
+def interrupt_request(call: pb.ExecuteRequest) -> pb.InterruptSessionRequest:
+    return pb.InterruptSessionRequest(session_id=call.session_id, request_id=call.request_id)
+
+
+def session_request(
+    limits: Limits | None, idle_timeout: float | None, env: Mapping[str, str] | None
+) -> pb.CreateSessionRequest:
+    return pb.CreateSessionRequest(
+        limits=limits.to_proto() if limits else None,
+        idle_timeout=None if idle_timeout is None else duration("idle_timeout", idle_timeout),
+        env=_environment(env),
+    )
+
+
+def named_sources(files: Files) -> Iterable[tuple[str, Source]]:
+    """Pair each file with its path in the workspace."""
+    if isinstance(files, Mapping):
+        return files.items()
+    if isinstance(files, str | bytes | os.PathLike):
+        raise TypeError("files must be a list of paths or a mapping, not a single path")
+    named: dict[str, Path] = {}
+    for path in map(Path, files):
+        if named.setdefault(path.name, path) != path:
+            raise BadRequestError(f"files: {named[path.name]} and {path} have the same name")
+    return named.items()
+
+
+def _environment(env: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    for name, value in (env or {}).items():
+        if not isinstance(value, str):
+            raise BadRequestError(f"env[{name!r}] must be a string, not {type(value).__name__}")
+    return env

@@ -1,0 +1,49 @@
+"""When a failed call may be sent again, and how soon."""
+
+import random
+
+import grpc
+
+from executor.client.errors import (
+    ConnectionFailedError,
+    ExecutorError,
+    NotServingError,
+    ServerBusyError,
+    translate,
+)
+
+DEFAULT_RETRY_FOR = 30.0
+# Stopping code and closing a session are done on the way out, when nobody wants to wait.
+PARTING_SECONDS = 3.0
+
+
+class Retry:
+    """The retries of one call, which wait for at most `budget` seconds in all.
+
+    A refusal means that nothing ran, so any call may be sent again. After a broken connection it
+    may have run, so only a `repeatable` one is: one that the server will not carry out twice.
+    """
+
+    def __init__(self, address: str, budget: float, *, repeatable: bool) -> None:
+        self._address = address
+        self._budget = budget
+        self._repeatable = repeatable
+        self._backoff = 0.05
+        self.broken: ExecutorError | None = None
+        """Set once the connection has broken under this call."""
+
+    def delay(self, failure: grpc.RpcError) -> float:
+        """Return the seconds to wait before the next attempt, or raise if there is none."""
+        error = translate(failure, self._address)
+        if self._repeatable and isinstance(error, ConnectionFailedError):
+            self.broken = error
+        elif not isinstance(error, ServerBusyError | NotServingError):
+            raise error from None
+        # The jitter keeps callers that were refused together from coming back together.
+        delay = max(error.retry_after, self._backoff) * random.uniform(1, 1.5)
+        self._backoff = min(self._backoff * 2, 1.0)
+        self._budget -= delay
+        if self._budget < 0:
+            # A refusal would claim that nothing ran, which an earlier break leaves open.
+            raise self.broken or error from None
+        return delay

@@ -1,0 +1,136 @@
+"""The local side of uploads and downloads, for both clients."""
+
+import errno
+import io
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import IO
+
+from executor.client.errors import BadRequestError
+from executor.v1 import executor_pb2 as pb
+
+CHUNK_BYTES = 1 << 20
+
+LocalPath = str | os.PathLike[str]
+Source = bytes | LocalPath | IO[bytes]
+"""A file's content, its local path, or a binary file to read. A `str` is always a path."""
+Destination = LocalPath | IO[bytes]
+Progress = Callable[[int, int | None], object]
+"""Called with the bytes moved so far and the total, which a download does not know."""
+
+
+def opened(source: Source) -> AbstractContextManager[IO[bytes]]:
+    """Open a source for reading. A caller's own file object stays open afterwards."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, str | os.PathLike):
+        return open(source, "rb")
+    if isinstance(source, io.TextIOBase):
+        raise TypeError("a file object must be opened in binary mode ('rb')")
+    return nullcontext(source)
+
+
+class Upload(ExitStack):
+    """A source as upload messages, which can be produced again for a retry."""
+
+    def __init__(
+        self, session_id: str, source: Source, path: str | None, progress: Progress | None
+    ) -> None:
+        super().__init__()
+        if path is None:
+            if not isinstance(source, str | os.PathLike):
+                raise BadRequestError("bytes and file objects need a path in the workspace")
+            path = Path(source).name
+        with ExitStack() as stack:
+            file = stack.enter_context(opened(source))
+            if not file.seekable():
+                # The server must be told the size first, and a pipe has none.
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            self._start = file.tell()
+            size = file.seek(0, os.SEEK_END) - self._start
+            self._header = pb.UploadFileRequest(session_id=session_id, path=path, size_bytes=size)
+            self.push(stack.pop_all())
+        self._file = file
+        self._progress = progress
+        # gRPC reads on a thread of its own, and a failed attempt's may not have stopped yet.
+        self._reading = threading.Lock()
+        self._failure: Exception | None = None
+
+    def messages(self) -> Iterator[pb.UploadFileRequest]:
+        yield self._header
+        sent, size = 0, self._header.size_bytes
+        try:
+            while sent < size:
+                with self._reading:
+                    self._file.seek(self._start + sent)
+                    chunk = self._file.read(min(CHUNK_BYTES, size - sent))
+                if not chunk:
+                    raise OSError(f"{self._header.path} shrank while it was being uploaded")
+                sent += len(chunk)
+                if self._progress:
+                    self._progress(sent, size)
+                yield pb.UploadFileRequest(chunk=chunk)
+        except Exception as error:
+            # gRPC would log it and raise another. Ending short makes the server drop the file.
+            self._failure = error
+
+    def check(self) -> None:
+        """Raise what went wrong on this side, if anything did."""
+        if self._failure:
+            raise self._failure from None
+
+
+class Download(ExitStack):
+    """Collects chunks out of sight, so that the destination gets all of a file or none."""
+
+    def __init__(self, to: Destination | None, overwrite: bool, progress: Progress | None) -> None:
+        super().__init__()
+        self._to = to
+        self._overwrite = overwrite
+        self._progress = progress
+        self._scratch: IO[bytes]
+        if to is None:
+            self._scratch = io.BytesIO()
+        elif isinstance(to, str | os.PathLike):
+            if os.path.isdir(to):
+                raise IsADirectoryError(errno.EISDIR, "Name a file, not a folder", os.fspath(to))
+            if not overwrite and os.path.lexists(to):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(to))
+            partial = Path(to).with_name(f".{secrets.token_hex(8)}.part")
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            self.callback(partial.unlink, missing_ok=True)
+            self._scratch = self.enter_context(partial.open("xb"))
+        else:
+            self._scratch = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+    def restart(self) -> None:
+        self._scratch.seek(0)
+        self._scratch.truncate()
+
+    def write(self, chunk: bytes) -> None:
+        self._scratch.write(chunk)
+        if self._progress:
+            self._progress(self._scratch.tell(), None)
+
+    def finish(self) -> bytes | None:
+        """Hand the file over. Return its content if it has no destination."""
+        self._scratch.seek(0)
+        if self._to is None:
+            return self._scratch.read()
+        if isinstance(self._to, str | os.PathLike):
+            self._scratch.close()
+            if not self._overwrite:
+                # Claims the name, which something else may have taken during the download.
+                Path(self._to).touch(exist_ok=False)
+            os.replace(self._scratch.name, self._to)
+        else:
+            shutil.copyfileobj(self._scratch, self._to)
+        return None
