@@ -1,7 +1,6 @@
 """The options that name a server, shared by every command that talks to one."""
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +72,8 @@ def connection_options(function: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError(str(error)) from None
         try:
             function(connection=connection, **arguments)
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(130) from None
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects.
         except (ExecutorError, OSError) as error:
@@ -81,10 +82,3 @@ def connection_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
-
-
-def session_id(session_file: Path | None) -> str | None:
-    """The named session's id. It is a secret like the token, so it has no flag either."""
-    if session_file:
-        return session_file.read_text("utf-8-sig").strip()
-    return os.environ.get("EXECUTOR_SESSION", "").strip() or None

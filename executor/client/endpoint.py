@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from executor.client.request import MAX_MESSAGE_BYTES
 from executor.client.transfer import LocalPath
@@ -74,6 +75,13 @@ class Endpoint:
         if self._credentials:
             return grpc.aio.secure_channel(self.address, self._credentials, self._options)
         return grpc.aio.insecure_channel(self.address, self._options)
+
+
+def is_serving(channel: grpc.Channel, *, timeout: float) -> bool:
+    """Ask the standard gRPC health service."""
+    check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+    answer = check(health_pb2.HealthCheckRequest(), timeout=timeout)
+    return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 
 def _read(path: LocalPath | None) -> bytes | None:

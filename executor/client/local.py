@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from executor.client.endpoint import Endpoint, is_serving
 from executor.client.errors import ServerStartError
 
 START_SECONDS = 120.0
@@ -69,8 +69,7 @@ class LocalServer:
         if not os.path.exists(self._socket):
             return False
         # A new channel each time, because one that has failed waits before it tries again.
-        options = [("grpc.use_local_subchannel_pool", 1)]
-        with grpc.insecure_channel(self.address, options) as channel, suppress(grpc.RpcError):
+        with Endpoint(self.address, "", None).channel() as channel, suppress(grpc.RpcError):
             return is_serving(channel, timeout=1)
         return False
 
@@ -88,13 +87,6 @@ class LocalServer:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-
-
-def is_serving(channel: grpc.Channel, *, timeout: float) -> bool:
-    """Ask the standard gRPC health service."""
-    check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
-    answer = check(health_pb2.HealthCheckRequest(), timeout=timeout)
-    return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
 
 def _flags(settings: Mapping[str, object]) -> Iterator[str]:

@@ -1,0 +1,113 @@
+"""Options that several commands share: the session, the limits and where files go."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from executor.cli.connection import FILE
+from executor.client import Limits
+
+SECONDS = click.FloatRange(min=0, min_open=True)
+
+
+class Size(click.ParamType):  # type: ignore[type-arg]
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        # Imported here because it is slow to import, and most calls give no size.
+        from pydantic import ByteSize, TypeAdapter, ValidationError
+
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(value))
+        except ValidationError:
+            self.fail(f"{value!r} is not a size such as 512MiB or 2GB", param, ctx)
+
+
+def _read_session_id(ctx: click.Context, param: click.Parameter, file: Path | None) -> str | None:
+    if file is None:
+        return os.environ.get("EXECUTOR_SESSION", "").strip() or None
+    if session_id := file.read_text("utf-8-sig", errors="replace").strip():
+        return session_id
+    raise click.BadParameter(f"{file} is empty")
+
+
+def _parse_env(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> dict[str, str]:
+    env = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals and name not in os.environ:
+            raise click.BadParameter(f"{name} is not set here; write {name}=VALUE")
+        env[name] = value if equals else os.environ[name]
+    return env
+
+
+# An id is a secret like the token, so it has no place on the command line either.
+session_option = click.option(
+    "--session-file",
+    "session_id",
+    type=FILE,
+    callback=_read_session_id,
+    help="Holds the id of the session to use. Or set EXECUTOR_SESSION.",
+)
+env_option = click.option(
+    "-e",
+    "--env",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    callback=_parse_env,
+    help="Set a variable for the code, or pass one on.",
+)
+idle_timeout_option = click.option(
+    "--idle-timeout", type=SECONDS, metavar="SECONDS", help="How long an unused session lives."
+)
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace local files. Otherwise a new one gets a number."
+)
+
+
+def output_dir_option(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "-o",
+        "--output-dir",
+        type=click.Path(file_okay=False, writable=True, path_type=Path),
+        default=default,
+        show_default=True,
+        help="Where to save plots and files.",
+    )
+
+
+def required(session_id: str | None) -> str:
+    if session_id is None:
+        raise click.UsageError(
+            "no session is named. Start one with: export EXECUTOR_SESSION=$(executor session new)"
+        )
+    return session_id
+
+
+_LIMIT_OPTIONS = (
+    click.option("--timeout", type=SECONDS, metavar="SECONDS", help="Wall-clock time limit."),
+    click.option("--cpu-time", type=SECONDS, metavar="SECONDS", help="CPU time limit."),
+    click.option("--max-output", "output_bytes", type=Size(), help="Kept of stdout and of stderr."),
+    click.option("--memory", "memory_bytes", type=Size(), help="Memory limit, such as 512MiB."),
+    click.option("--cpu-cores", type=SECONDS, metavar="CORES", help="Share of the machine."),
+    click.option("--processes", type=click.IntRange(min=1), metavar="N", help="Threads included."),
+    click.option("--disk", "disk_bytes", type=Size(), help="Room for files."),
+)
+
+
+def limit_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each limit, as one argument `limits`."""
+
+    @functools.wraps(function)
+    def command(**arguments: Any) -> None:
+        limits = Limits(**{field.name: arguments.pop(field.name) for field in fields(Limits)})
+        function(limits=limits, **arguments)
+
+    for option in reversed(_LIMIT_OPTIONS):
+        command = option(command)
+    return command

@@ -1,0 +1,118 @@
+"""`executor run`."""
+
+import importlib.util
+import json
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from executor.cli import options, terminal, transfers
+from executor.cli.connection import FILE, Connection, Failure, connection_options
+from executor.client import Limits, Result, Session
+from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
+from executor.client.saving import place
+
+
+@click.command("run")
+@click.argument("source", metavar="[FILE]", type=click.File("rb"), required=False)
+@click.option("-c", "--code", help="The code itself, in place of FILE.")
+@click.option("-l", "--language", help="python or bash. The default is bash for a .sh file.")
+@click.option("--script", is_flag=True, help="Run as `python main.py` would, not as a cell.")
+@click.option("-f", "--file", "files", type=FILE, multiple=True, help="Copy into the workspace.")
+@options.env_option
+@click.option("-n", "--no-stdin", is_flag=True, help="Do not pass piped input to the code.")
+@click.option("--json", "as_json", is_flag=True, help="Print a tool.execution entry instead.")
+@options.output_dir_option("outputs")
+@options.overwrite_option
+@options.limit_options
+@options.session_option
+@connection_options
+def command(
+    *,
+    source: BinaryIO | None,
+    code: str | None,
+    language: str | None,
+    script: bool,
+    files: tuple[Path, ...],
+    env: dict[str, str],
+    no_stdin: bool,
+    as_json: bool,
+    output_dir: Path,
+    overwrite: bool,
+    limits: Limits,
+    session_id: str | None,
+    connection: Connection,
+) -> None:
+    """Run FILE, -c CODE or standard input in a sandbox.
+
+    The code's output and exit code become this command's; 125 means that the command itself
+    failed. Without --address or a session it starts a private server for the one call.
+    """
+    if code is not None and source:
+        raise click.UsageError("give either FILE or -c, not both")
+    if code is None and not source and sys.stdin.isatty():
+        raise click.UsageError("give FILE or -c CODE, or pipe code in. For a prompt: executor repl")
+    language = language or ("bash" if source and source.name.endswith(".sh") else "python")
+    if code is None:
+        code = _decode(source or sys.stdin.buffer, language)
+    call = RunOptions(language=language, script=script, files=files, env=env, limits=limits)
+    if not no_stdin:
+        call["stdin"] = _piped_input()
+
+    # One call gains nothing from libraries or sandboxes made ready ahead of it.
+    client = (
+        connection.client() if session_id else connection.client_or_local(preload="none", spares=0)
+    )
+    with client:
+        session = client.attach(session_id) if session_id else None
+        if as_json:
+            result = (session or client).run(code, **call)
+            click.echo(json.dumps(result.to_entry(), indent=2))
+        else:
+            with closing((session or client).stream(code, **call)) as events:
+                result = terminal.show(events, script=script)
+        _save(result, session, output_dir, overwrite=overwrite)
+    # A limit's status stands even if the code went on to exit with 0.
+    sys.exit(result.exit_code or int(not result.ok))
+
+
+def _decode(source: BinaryIO, language: str) -> str:
+    data = source.read(MAX_MESSAGE_BYTES)
+    try:
+        if language.lower() == "python":
+            return importlib.util.decode_source(data)
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise Failure(f"cannot read {source.name} ({error}): save it as UTF-8") from None
+
+
+def _piped_input() -> bytes:
+    if sys.stdin is None or sys.stdin.isatty():
+        return b""
+    # The server takes the input whole, so a pipe that nobody closes would look like a hang.
+    hint = threading.Timer(2, terminal.note, ["waiting for the end of stdin (-n does without it)"])
+    hint.start()
+    try:
+        return sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
+    finally:
+        hint.cancel()
+
+
+def _save(result: Result, session: Session | None, folder: Path, *, overwrite: bool) -> None:
+    for path in result.save(folder, overwrite=overwrite):
+        terminal.note(f"saved {path}")
+    for file in result.files:
+        if file.content is not None:
+            continue
+        if session:
+            target = place(folder, file.path, overwrite=overwrite)
+            transfers.fetch(session, file.path, file.size_bytes, target, overwrite=overwrite)
+        else:
+            terminal.note(
+                f"{file.path} ({file.size_bytes:,} bytes) did not fit into the response and is "
+                "not saved: run the code in a session (executor session --help)"
+            )
