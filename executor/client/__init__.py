@@ -25,3 +25,6 @@ from executor.client.result import Result as Result
 from executor.client.result import Status as Status
 from executor.client.sync_client import Client as Client
 from executor.client.sync_client import Session as Session
+from executor.client.tool import AsyncCodeTool as AsyncCodeTool
+from executor.client.tool import CodeTool as CodeTool
+from executor.client.tool import Reply as Reply

@@ -1,0 +1,121 @@
+"""`executor mcp`: the sandbox as an MCP server."""
+
+import asyncio
+import os
+import signal
+import socket
+from contextlib import AbstractAsyncContextManager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from executor.access.address import is_loopback
+from executor.access.tokens import Tokens
+from executor.cli.connection import Connection, Failure, connection_options
+from executor.client import AsyncClient
+
+
+@click.command("mcp")
+@click.option(
+    "--http",
+    metavar="HOST:PORT",
+    envvar="EXECUTOR_MCP_HTTP",
+    show_envvar=True,
+    help="Serve streamable HTTP at /mcp on this address, in place of stdio.",
+)
+@click.option(
+    "--text-only",
+    is_flag=True,
+    envvar="EXECUTOR_MCP_TEXT_ONLY",
+    show_envvar=True,
+    help="Send no images or attachments, for clients that fail on them.",
+)
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    envvar="EXECUTOR_MCP_FOLDER",
+    show_envvar=True,
+    help="Let the model read this folder's files and add new ones. Over stdio only.",
+)
+@click.option(
+    "--tokens-file",
+    type=click.Path(path_type=Path),
+    envvar="EXECUTOR_TOKENS_FILE",
+    show_envvar=True,
+    help="The tokens that HTTP callers need, one name:token a line. Or set EXECUTOR_TOKENS.",
+)
+@click.option(
+    "--allow-unauthenticated",
+    is_flag=True,
+    envvar="EXECUTOR_ALLOW_UNAUTHENTICATED",
+    show_envvar=True,
+    help="Listen beyond loopback with no tokens, so that anyone who can connect can run code.",
+)
+@connection_options
+def command(
+    *,
+    connection: Connection,
+    http: str | None,
+    text_only: bool,
+    folder: Path | None,
+    tokens_file: Path | None,
+    allow_unauthenticated: bool,
+) -> None:
+    """Serve MCP, on a private server unless --address names one."""
+    if not find_spec("mcp"):
+        raise Failure(
+            "this needs the mcp extra: run `pip install '.[mcp]'` in the project's folder"
+        )
+    if http and folder:
+        raise click.UsageError("--folder is for stdio: over HTTP every caller would share it")
+    tokens = _tokens(http, tokens_file, allow_unauthenticated) if http else Tokens()
+
+    # Imported here, so that `executor --help` works without the extra.
+    from executor.integrations.mcp.server import serve_http, serve_stdio
+    from executor.integrations.mcp.tools import Options
+
+    options = Options(text_only=text_only, folder=folder)
+
+    async def over_stdio() -> None:
+        async with _client(connection) as client:
+            await serve_stdio(client, options)
+
+    async def over_http(address: str) -> None:
+        # uvicorn stops on SIGTERM and raises it again. Take it as Ctrl-C, which cleans up.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
+        with _listen(address) as listener:
+            async with _client(connection) as client:
+                host, port = address.rpartition(":")[0], listener.getsockname()[1]
+                click.echo(f"Serving MCP at http://{host}:{port}/mcp", err=True)
+                await serve_http(client, options, listener=listener, address=address, tokens=tokens)
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(over_http(http) if http else over_stdio())
+
+
+def _tokens(address: str, file: Path | None, allow_unauthenticated: bool) -> Tokens:
+    try:
+        tokens = Tokens.load(os.environ.get("EXECUTOR_TOKENS", ""), file)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if not (tokens or is_loopback(address) or allow_unauthenticated):
+        raise click.UsageError(
+            f"anyone who can reach {address} could run code. Set EXECUTOR_TOKENS or --tokens-file, "
+            "listen on 127.0.0.1, or pass --allow-unauthenticated"
+        )
+    return tokens
+
+
+def _listen(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 1 << 16) or address.startswith("unix:"):
+        raise click.UsageError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {address}")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    return socket.create_server((host.strip("[]"), int(port)), family=family)
+
+
+def _client(connection: Connection) -> AbstractAsyncContextManager[AsyncClient]:
+    if connection.address:
+        return AsyncClient(connection.address, token=connection.token, tls=connection.tls)
+    return AsyncClient.local()

@@ -1,0 +1,101 @@
+"""What a model reads about the function tool, and how its arguments are read."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from executor.client.errors import BadRequestError
+from executor.client.limits import Limits, ServerInfo
+
+Arguments = str | Mapping[str, Any]
+"""A call's arguments: JSON text, or what it parses to."""
+
+CODE_DESCRIPTION = "The Python code to run."
+NO_OUTPUT = "[The code ran and showed nothing. Print what you need to see.]"
+SANDBOX_LOST = "[The sandbox failed while this code was running. The code was not run again.]"
+
+# An environment's full list is mostly its libraries' own dependencies, which would cost tokens in
+# every request. Past this many, only the well-known ones are named.
+_MAX_PACKAGES = 40
+_WELL_KNOWN = """
+    beautifulsoup4 biopython duckdb geopandas jax jinja2 lightgbm lxml matplotlib networkx nltk
+    numba numpy opencv-python opencv-python-headless openpyxl pandas pdfplumber pillow plotly
+    polars pyarrow pymupdf pypdf pytest python-calamine python-docx python-pptx pyyaml reportlab
+    scikit-image scikit-learn scipy seaborn shapely spacy statsmodels sympy tabulate tensorflow
+    torch xarray xgboost xlrd xlsxwriter
+"""
+
+
+def parameters() -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": {"code": {"type": "string", "description": CODE_DESCRIPTION}},
+        "required": ["code"],
+        "additionalProperties": False,
+    }
+
+
+def describe(info: ServerInfo, limits: Limits | None) -> str:
+    """What the sandbox really has, by the server's own account."""
+    chosen = {name: value for name, value in vars(limits or Limits()).items() if value}
+    held = vars(info.default_limits) | chosen
+    # The server gives files at most half of the memory.
+    disk = min(held["disk_bytes"], held["memory_bytes"] / 2)
+    cpu_time = f" and {held['cpu_time']:g} s of CPU time" if held["cpu_time"] else ""
+    return (
+        f"Runs Python {info.languages['python']} in a sandbox, as a notebook runs a cell, and "
+        "returns what it printed, its last expression's value or its traceback. Variables, imports "
+        "and files last from call to call. `!command` runs a shell command. Show plots with "
+        "matplotlib, and save files in the working directory, /workspace.\n"
+        "There is no network, so nothing can be downloaded or installed.\n"
+        f"Limits: {held['timeout']:g} s{cpu_time} for each call, "
+        f"{held['memory_bytes'] / 2**20:.0f} MiB of memory, {disk / 2**20:.0f} MiB of files.\n"
+        f"{_packages(info.packages)}"
+    )
+
+
+def _packages(packages: Mapping[str, str]) -> str:
+    names = list(packages)
+    if len(names) > _MAX_PACKAGES:
+        well_known = _WELL_KNOWN.split()
+        names = [name for name in names if name.lower().replace("_", "-") in well_known]
+    listed = ["the standard library", *(f"{name} {packages[name]}" for name in names)]
+    if others := len(packages) - len(names):
+        listed.append(f"and {others} more (see `importlib.metadata.distributions()`)")
+    return f"Packages: {', '.join(listed)}."
+
+
+def input_files(paths: Iterable[str]) -> str:
+    listed = ", ".join(json.dumps(path, ensure_ascii=False) for path in paths)
+    return f"Input files in the working directory: {listed}." if listed else ""
+
+
+def session_lost(paths: Iterable[str]) -> str:
+    notice = (
+        "The session had ended, so this is a new one: earlier variables, imports and files are "
+        f"gone. {input_files(paths)}"
+    )
+    return f"[{notice.strip()}]"
+
+
+def read_code(arguments: Arguments) -> str:
+    """The code in a call's arguments, or a BadRequestError that says what to send instead."""
+    try:
+        # Not strict: models often leave real newlines inside the string.
+        found = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        problem = f"the arguments are not valid JSON ({error})"
+    else:
+        if not isinstance(found, Mapping):
+            problem = "the arguments are not a JSON object"
+        elif unknown := sorted(found.keys() - {"code"}):
+            problem = f"there is no argument {unknown[0][:100]!r}"
+        elif not isinstance(code := found.get("code"), str):
+            problem = '"code" is missing, or is not a string'
+        else:
+            return code
+    raise BadRequestError(f'{problem}. Call again with arguments like {{"code": "print(1)"}}.')
+
+
+def refusal(error: Exception) -> str:
+    return f"Nothing ran: {error}"

@@ -1,0 +1,116 @@
+"""A deepagents backend whose shell and files are a session's."""
+
+import hashlib
+import secrets
+from shlex import quote
+
+from deepagents.backends import CompositeBackend
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+from executor.client import BadRequestError, ExecutorError, Limits, Result, Session, Status
+
+# Room for the output, without the content of every large file that a command writes.
+_RESPONSE_BYTES = 4 << 20
+
+# File calls reach only the workspace, so the code moves a file between there and its real path.
+_UPLOAD = """
+trap 'rm -f -- "$staged" "$part"' EXIT
+path=$(realpath -m -- "$path")
+part=$(dirname -- "$path")/$(basename -- "$staged").part
+mkdir -p -- "$(dirname -- "$path")"
+if [ -e "$path" ]; then : >> "$path"; chmod --reference="$path" -- "$staged"; fi
+mv -T -- "$staged" "$part"
+mv -T -- "$part" "$path"
+"""
+_DOWNLOAD = """
+if [ -e "$path" ] && [ ! -f "$path" ] && [ ! -d "$path" ]; then echo 'Invalid argument'; exit 1; fi
+: < "$path"
+ln -L -- "$path" "$staged" 2> /dev/null || cat -- "$path" > "$staged"
+"""
+_ERRORS = {
+    "No such file or directory": "file_not_found",
+    "Permission denied": "permission_denied",
+    "Read-only file system": "permission_denied",
+    "Is a directory": "is_directory",
+    "Not a directory": "invalid_path",
+    "Invalid argument": "invalid_path",
+}
+
+
+def backend(session: Session) -> CompositeBackend:
+    """Pass it as `create_deep_agent(backend=...)`. The session stays yours to close.
+
+    deepagents sets long results and old messages aside under `/` unless told otherwise, and a
+    sandbox's root is read-only.
+    """
+    return CompositeBackend(SessionSandbox(session), routes={}, artifacts_root="/tmp")
+
+
+class SessionSandbox(BaseSandbox):
+    """The sandbox itself, for a `CompositeBackend` of your own."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def id(self) -> str:
+        # Not the session's own id, which is a secret: this one ends up in traces.
+        return "executor-" + hashlib.sha256(self._session.id.encode()).hexdigest()[:16]
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Run a command in a shell of its own, so that no `cd` or `exit` affects the next."""
+        try:
+            result = self._shell(command, timeout=timeout)
+        except BadRequestError as error:
+            return ExecuteResponse(f"Nothing ran: {error}", exit_code=1)
+        output = result.stdout + result.stderr
+        if result.status not in (Status.OK, Status.ERROR):
+            output += f"\n[The command was stopped: {result.status.replace('_', ' ')}.]"
+        return ExecuteResponse(output, result.exit_code, result.response.stdout_truncated)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, content) for path, content in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [self._download(path) for path in paths]
+
+    def _upload(self, path: str, content: bytes) -> FileUploadResponse:
+        try:
+            staged = _staging_path(path)
+            self._session.upload(content, staged)
+            self._move(_UPLOAD, path, staged)
+        except ExecutorError as error:
+            return FileUploadResponse(path, error=str(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        try:
+            staged = _staging_path(path)
+            try:
+                self._move(_DOWNLOAD, path, staged)
+                return FileDownloadResponse(path, self._session.download(staged))
+            finally:
+                self._shell(f"rm -f {staged}")
+        except ExecutorError as error:
+            return FileDownloadResponse(path, error=str(error))
+
+    def _move(self, script: str, path: str, staged: str) -> None:
+        result = self._shell(f"set -e; export LC_ALL=C; path={quote(path)} staged={staged}{script}")
+        if not result.ok:
+            cause = result.stdout.strip().rpartition(": ")[2]
+            raise ExecutorError(_ERRORS.get(cause) or cause or result.status)
+
+    def _shell(self, command: str, *, timeout: int | None = None) -> Result:
+        return self._session.run(
+            f"(eval {quote(command)}) 2>&1",
+            language="bash",
+            limits=Limits(timeout=timeout),
+            max_response_bytes=_RESPONSE_BYTES,
+        )
+
+
+def _staging_path(path: str) -> str:
+    if not path.startswith("/") or "\0" in path:
+        raise ExecutorError("invalid_path")
+    return f"/workspace/.transfer-{secrets.token_hex(8)}"

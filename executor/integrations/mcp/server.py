@@ -1,0 +1,127 @@
+"""Serves the tools over stdio, with one session, or over HTTP, with one for each handle."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from importlib.metadata import version
+from typing import Any
+
+import uvicorn
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+from mcp.server.transport_security import TransportSecuritySettings
+from pydantic import ValidationError
+
+from executor.access.tokens import Tokens
+from executor.access.web import Guard
+from executor.client import AsyncClient, AsyncCodeTool, BadRequestError, ExecutorError, tool_text
+from executor.integrations.mcp import tools
+from executor.integrations.mcp.handles import Handles
+from executor.integrations.mcp.tools import Call, Content, Options
+
+Context = ServerRequestContext[Any, Any]
+Handler = Callable[[Context, str, dict[str, Any]], Awaitable[Content]]
+
+_CALLS: list[type[Call]] = [tools.RunCode, tools.UploadFile, tools.DownloadFile]
+_MAX_REQUEST_BYTES = 64 << 20
+_SESSION = {
+    "type": "string",
+    "description": "The session that an earlier reply named. Pass it to keep your variables and "
+    "files. Leave it out or empty only to start a new session.",
+}
+_END_SESSION = types.Tool(
+    name="end_session",
+    description="Ends a session that is no longer needed, with its variables and files.",
+    input_schema={
+        "type": "object",
+        "properties": {"session": {"type": "string"}},
+        "required": ["session"],
+    },
+)
+
+
+async def serve_stdio(client: AsyncClient, options: Options) -> None:
+    """Serve until stdin closes."""
+    calls = _CALLS + ([tools.ImportFile, tools.ExportFile] if options.folder else [])
+    async with AsyncCodeTool(client) as tool:
+
+        async def handle(_context: Context, name: str, arguments: dict[str, Any]) -> Content:
+            return await _parse(calls, name, arguments).answer(tool, options)
+
+        server = _server([_definition(call, tool.description) for call in calls], handle)
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+
+
+async def serve_http(
+    client: AsyncClient, options: Options, *, listener: socket.socket, address: str, tokens: Tokens
+) -> None:
+    """Serve at /mcp until SIGINT or SIGTERM."""
+    description = tool_text.describe(await client.info(), None)
+    description += "\nState lasts only if you pass the `session` that your first reply names."
+    definitions = [_definition(call, description, session=_SESSION) for call in _CALLS]
+    async with aclosing(Handles(client)) as handles:
+
+        async def handle(context: Context, name: str, arguments: dict[str, Any]) -> Content:
+            assert context.request
+            owner, given = context.request.scope["owner"], str(arguments.pop("session", "") or "")
+            if name == _END_SESSION.name:
+                await handles.end(owner, given)
+                return [tools.text("The session has ended.")]
+            call = _parse(_CALLS, name, arguments)
+            async with handles.use(owner, given) as (session, tool):
+                content = await call.answer(tool, options)
+            return [*content, tools.text(f"session: {session}")]
+
+        app = _server([*definitions, _END_SESSION], handle).streamable_http_app(
+            stateless_http=True,
+            json_response=True,
+            json_cancel_on_disconnect=True,
+            max_request_body_size=_MAX_REQUEST_BYTES,
+            # The guard checks Origin and Host, as it does for the server's own HTTP endpoint.
+            transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
+        )
+        guarded = Guard(app, tokens=tokens, address=address)
+        config = uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=5)
+        await uvicorn.Server(config).serve([listener])
+
+
+def _server(definitions: list[types.Tool], handle: Handler) -> Server[Any]:
+    async def list_tools(_context: Context, _params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=definitions)
+
+    async def call_tool(
+        context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        # An exception in the code is an ordinary result: some clients give up after two errors.
+        try:
+            content = await handle(context, params.name, dict(params.arguments or {}))
+        except (ExecutorError, OSError) as error:
+            return types.CallToolResult(content=[tools.text(f"Error: {error}")], is_error=True)
+        return types.CallToolResult(content=content)
+
+    return Server(
+        "executor",
+        version=version("nsjail-executor"),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+def _definition(call: type[Call], sandbox: str, **more_properties: Any) -> types.Tool:
+    schema = call.model_json_schema()
+    schema["properties"] |= more_properties
+    description = schema.pop("description", sandbox)  # run_code has none of its own.
+    return types.Tool(name=call.name, description=description, input_schema=schema)
+
+
+def _parse(calls: list[type[Call]], name: str, arguments: dict[str, Any]) -> Call:
+    by_name = {call.name: call for call in calls}
+    if name not in by_name:
+        raise BadRequestError(f"there is no tool {name!r}. Use one of {', '.join(by_name)}.")
+    try:
+        return by_name[name].model_validate(arguments)
+    except ValidationError as error:
+        problems = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
+        raise BadRequestError(f"bad arguments for {name}. {problems}") from None
