@@ -1,0 +1,134 @@
+"""The manifests, before a real API server."""
+
+import json
+import secrets
+import tomllib
+
+import pytest
+
+from tests.deploy.cluster import start_cluster
+from tests.deploy.manifests import KUBERNETES, build, container, environment, find, pod_template
+from tests.deploy.programs import DEPLOY
+
+WORKLOADS = ["doctor", "service", "sidecar"]
+COMPONENTS = [(), ("no-apparmor",), ("watchdog",), ("no-apparmor", "watchdog")]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with start_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        done = cluster.submit(objects=build("nodes"))
+        assert done.returncode == 0, done.stderr
+        yield cluster
+
+
+def new_namespace(cluster, level: str) -> str:
+    name = f"test-{secrets.token_hex(4)}"
+    labels = {"pod-security.kubernetes.io/enforce": level}
+    objects = [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}},
+        # A controller manager would make this one.
+        {
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": "default", "namespace": name},
+        },
+    ]
+    assert cluster.submit(objects=objects).returncode == 0
+    return name
+
+
+def create_pod(cluster, objects: list[dict], level: str):
+    """Pod Security judges only pods, so this does the work of the template's controller."""
+    spec = pod_template(objects)["spec"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
+    namespace = new_namespace(cluster, level)
+    return cluster.submit(f"--namespace={namespace}", "--output=json", objects=[pod])
+
+
+@pytest.mark.parametrize("components", COMPONENTS, ids="+".join)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_is_accepted_and_its_pod_is_restricted_and_has_no_token(cluster, name, components):
+    objects = build(name, *components)
+    applied = cluster.submit(objects=objects)
+    assert applied.returncode == 0, applied.stderr
+    # A Job's template cannot be changed.
+    cluster.kubectl("delete", "job", "executor-doctor", "--wait=false")
+
+    created = create_pod(cluster, objects, "restricted")
+    assert created.returncode == 0, created.stderr
+    assert "serviceAccountToken" not in json.dumps(json.loads(created.stdout)["spec"])
+
+
+def test_restricted_is_really_enforced(cluster):
+    objects = build("service")
+    container(objects)["securityContext"]["capabilities"]["add"] = ["SYS_ADMIN"]
+    assert "violates PodSecurity" in create_pod(cluster, objects, "restricted").stderr
+
+
+def test_only_the_node_installer_needs_more(cluster):
+    objects = build("nodes")
+    level = find(objects, "Namespace")["metadata"]["labels"]["pod-security.kubernetes.io/enforce"]
+    assert create_pod(cluster, objects, level).returncode == 0
+    assert "violates PodSecurity" in create_pod(cluster, objects, "baseline").stderr
+
+
+def test_the_installer_carries_the_profiles():
+    objects = build("nodes")
+    profiles = find(objects, "ConfigMap")
+    for name in ("apparmor", "seccomp.json"):
+        assert profiles["data"][name] == (DEPLOY / "profiles" / name).read_text()
+    volumes = pod_template(objects)["spec"]["volumes"]
+    assert {"name": "profiles", "configMap": {"name": profiles["metadata"]["name"]}} in volumes
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_names_what_the_nodes_are_given(name):
+    nodes, objects = build("nodes"), build(name)
+    security = container(objects)["securityContext"]
+    seccomp, apparmor = (
+        security[kind]["localhostProfile"] for kind in ("seccompProfile", "appArmorProfile")
+    )
+    assert f" /seccomp/{seccomp}\n" in container(nodes, "seccomp")["command"][-1]
+    assert f"\nprofile {apparmor} " in find(nodes, "ConfigMap")["data"]["apparmor"]
+
+    runtime = find(nodes, "RuntimeClass")
+    assert pod_template(objects)["spec"]["runtimeClassName"] == runtime["metadata"]["name"]
+    plugins = tomllib.loads((KUBERNETES / "nodes/containerd.toml").read_text())["plugins"]
+    handlers = plugins["io.containerd.cri.v1.runtime"]["containerd"]["runtimes"]
+    assert handlers[runtime["handler"]]["cgroup_writable"]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_components_change_each_workload(name):
+    assert environment(container(build(name)))["EXECUTOR_ENFORCEMENT"] == "cgroup"
+    objects = build(name, "no-apparmor", "watchdog")
+    assert "appArmorProfile" not in container(objects)["securityContext"]
+    assert "runtimeClassName" not in pod_template(objects)["spec"]
+    assert environment(container(objects))["EXECUTOR_ENFORCEMENT"] == "watchdog"
+
+
+@pytest.mark.parametrize("name", ["service", "sidecar"])
+def test_the_doctor_is_confined_as_the_server_is(name):
+    doctor, server = container(build("doctor")), container(build(name))
+    assert doctor["securityContext"] == server["securityContext"]
+    for setting in ("EXECUTOR_ENFORCEMENT", "EXECUTOR_NO_PROC"):
+        assert environment(doctor)[setting] == environment(server)[setting]
+
+
+def test_the_service_and_its_policies_select_its_pods():
+    objects = build("service")
+    labels = pod_template(objects)["metadata"]["labels"]
+    assert find(objects, "Service")["spec"]["selector"] == labels
+    assert find(objects, "NetworkPolicy")["spec"]["podSelector"]["matchLabels"] == labels
+    assert find(objects, "PodDisruptionBudget")["spec"]["selector"]["matchLabels"] == labels
+    scaled = find(objects, "HorizontalPodAutoscaler")["spec"]["scaleTargetRef"]
+    assert scaled["name"] == find(objects, "Deployment")["metadata"]["name"]
+
+
+def test_kubelet_outwaits_a_draining_replica():
+    objects = build("service")
+    server = container(objects)
+    pause = server["lifecycle"]["preStop"]["sleep"]["seconds"]
+    grace = int(environment(server)["EXECUTOR_SHUTDOWN_GRACE"])
+    assert pod_template(objects)["spec"]["terminationGracePeriodSeconds"] > pause + grace
