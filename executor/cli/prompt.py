@@ -24,8 +24,8 @@ def is_complete(code: str) -> bool:
         with warnings.catch_warnings(action="ignore"):
             return codeop.compile_command(code if last.strip() else body + "\n") is not None
     except (SyntaxError, ValueError, OverflowError):
-        # A mistake, or IPython's syntax. Either is for the sandbox to answer.
-        return True
+        # A mistake, or IPython's syntax. The sandbox will tell which, once the block has ended.
+        return not (body and last.strip() and last[0].isspace())
 
 
 def _typed_cells() -> Iterator[str]:

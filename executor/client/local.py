@@ -1,14 +1,14 @@
 """A private server: a child process on a Unix socket that only this user can reach."""
 
 import os
+import platform
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 
@@ -27,11 +27,14 @@ class LocalServer:
     """Runs `executor serve` until `stop` is called or this process ends, however it ends."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
+        if platform.system() != "Linux":
+            raise ServerStartError(
+                "a private server needs Linux. Run the server in a container (`make run`), and "
+                "name its address, as in EXECUTOR_ADDRESS=127.0.0.1:50051"
+            )
         self._owner = os.getpid()
         with ExitStack() as stack:
-            self._folder = tempfile.mkdtemp(prefix="executor-")
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self._socket = os.path.join(self._folder, "s")
+            self._socket = os.path.join(stack.enter_context(_private_folder()), "s")
             self.address = f"unix:{self._socket}"
             # A file, since a pipe that nobody reads would fill up and block the server.
             self._log = stack.enter_context(tempfile.TemporaryFile())
@@ -87,6 +90,18 @@ class LocalServer:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+
+
+@contextmanager
+def _private_folder() -> Iterator[str]:
+    """A folder that is removed even if this process is killed, by a shell that waits for that."""
+    folder = tempfile.mkdtemp(prefix="executor-")
+    remove = ["/bin/sh", "-c", 'read -r _; command -p rm -rf -- "$0"', folder]
+    remover = subprocess.Popen(remove, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield folder
+    finally:
+        remover.communicate(b"\n")
 
 
 def _flags(settings: Mapping[str, object]) -> Iterator[str]:
