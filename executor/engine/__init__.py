@@ -1,0 +1,1 @@
+"""Executions, sessions and admission, in terms of the API's own messages."""

@@ -1,0 +1,78 @@
+"""Works out the limits in force from a request's, a session's and the server's."""
+
+import math
+from dataclasses import dataclass
+
+from google.protobuf.duration_pb2 import Duration
+
+from executor.sandbox.enforcement import Allowance
+from executor.v1 import executor_pb2 as pb
+
+from .refusal import bad_request
+
+LEAST_MEMORY_BYTES = 16 << 20
+LEAST_CORES = 0.01
+_LEAST = {"memory_bytes": LEAST_MEMORY_BYTES, "cpu_cores": LEAST_CORES}
+_OF_THE_SANDBOX = ("memory_bytes", "cpu_cores", "processes", "disk_bytes")
+
+
+@dataclass(frozen=True)
+class LimitPolicy:
+    default: pb.Limits
+    most: pb.Limits
+
+    def for_sandbox(self, asked: pb.Limits) -> pb.Limits:
+        """For a new session, or a call without one. The result must not be changed."""
+        if not asked.ByteSize():
+            return self.default
+        limits = self._over(self.default, asked)
+        half = limits.memory_bytes // 2
+        if asked.disk_bytes > half:
+            raise bad_request("limits.disk_bytes", f"must be at most half of memory_bytes, {half}")
+        limits.disk_bytes = asked.disk_bytes or half
+        return limits
+
+    def for_call(self, asked: pb.Limits, session: pb.Limits) -> pb.Limits:
+        if not asked.ByteSize():
+            return session
+        for name in _OF_THE_SANDBOX:
+            if getattr(asked, name):
+                raise bad_request(
+                    f"limits.{name}", "belongs to the session: set it in CreateSession"
+                )
+        return self._over(session, asked)
+
+    def _over(self, base: pb.Limits, asked: pb.Limits) -> pb.Limits:
+        limits = pb.Limits()
+        limits.CopyFrom(base)
+        for field, value in asked.ListFields():
+            name, most = field.name, getattr(self.most, field.name)
+            if isinstance(value, Duration):
+                if check_duration(f"limits.{name}", value, seconds(most)):
+                    getattr(limits, name).CopyFrom(value)
+                continue
+            least = _LEAST.get(name, 1)
+            if not least <= value <= most:  # also true of NaN
+                raise bad_request(f"limits.{name}", f"must be from {least} to {most}, not {value}")
+            setattr(limits, name, value)
+        return limits
+
+
+def seconds(duration: Duration) -> float:
+    return duration.seconds + duration.nanos / 1e9
+
+
+def check_duration(field: str, duration: Duration, most: float) -> float:
+    if duration.seconds < 0 or duration.nanos < 0 or seconds(duration) > most:
+        raise bad_request(field, f"must be from 0 to {most:g} s, not {seconds(duration):g} s")
+    return seconds(duration)
+
+
+def allowance(limits: pb.Limits) -> Allowance:
+    return Allowance(limits.memory_bytes, limits.cpu_cores, limits.processes, limits.disk_bytes)
+
+
+def thread_variables(limits: pb.Limits) -> dict[str, str]:
+    """Sizes the code's pools of threads and processes. The jail's own values are for one core."""
+    count = min(math.ceil(limits.cpu_cores), max(limits.processes // 4, 1))
+    return dict.fromkeys(("OMP_NUM_THREADS", "PYTHON_CPU_COUNT"), str(count)) if count > 1 else {}

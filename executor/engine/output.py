@@ -1,0 +1,43 @@
+"""Keeps both ends of a stream of any length, in bounded memory."""
+
+from executor.guest import wire
+
+
+class Output:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.size = 0
+        self._head = bytearray()
+        self._tail = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        # A little over half each, so that the final cut removes characters split here.
+        half = self.limit // 2 + 4
+        room = max(half - len(self._head), 0)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[:-half]
+
+    def raw(self) -> bytes:
+        """For output that is passed on to another Output."""
+        if self._is_whole():
+            return bytes(self._head + self._tail)
+        return self.text(self.limit)[0]
+
+    def text(self, limit: int) -> tuple[bytes, bool]:
+        """Valid UTF-8 of at most `limit` bytes, and whether that is not all."""
+        limit = min(limit, self.limit)
+        if self._is_whole():
+            text = as_utf8(self._head + self._tail)
+            return wire.clip(text, limit), len(text) > limit
+        head, tail = as_utf8(self._head), as_utf8(self._tail)
+        size = self.size - len(self._head) - len(self._tail) + len(head) + len(tail)
+        return wire.join_ends(head, tail, size, limit), True
+
+    def _is_whole(self) -> bool:
+        return self.size == len(self._head) + len(self._tail)
+
+
+def as_utf8(data: bytes | bytearray) -> bytes:
+    return data.decode(errors="replace").encode()

@@ -1,0 +1,44 @@
+"""The errors of the API."""
+
+import enum
+
+
+class Reason(enum.Enum):
+    """The proto's reasons. The server gives each its status code."""
+
+    BAD_REQUEST = enum.auto()
+    BAD_TOKEN = enum.auto()
+    SESSION_NOT_FOUND = enum.auto()
+    FILE_NOT_FOUND = enum.auto()
+    WORKSPACE_FULL = enum.auto()
+    SERVER_BUSY = enum.auto()
+    NOT_SERVING = enum.auto()
+    SANDBOX_LOST = enum.auto()
+
+
+class Refusal(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason, self.message = reason, message
+
+
+def bad_request(field: str, problem: str) -> Refusal:
+    return Refusal(Reason.BAD_REQUEST, f"{field} {problem}")
+
+
+def no_session() -> Refusal:
+    message = "no such session: it was deleted, has expired, was lost or never existed"
+    return Refusal(Reason.SESSION_NOT_FOUND, message)
+
+
+def quoted(text: str) -> str:
+    """A caller's text, short enough for an error, which travels in a header."""
+    return repr(text if len(text) <= 120 else f"{text[:120]}...")
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"

@@ -1,0 +1,74 @@
+"""The worker's end of its socket to the server."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+from . import wire
+from .wire import Kind
+
+# Far above the descriptors that code gets or picks.
+DESCRIPTOR = 1000
+
+_lock = threading.RLock()
+_PID = 2
+# What the running execution may still send.
+text_bytes = 0
+_display_bytes = 0
+_displays = 0
+_left_out = False
+
+
+def allow(text: int, display: int) -> None:
+    global text_bytes, _display_bytes, _displays, _left_out
+    text_bytes, _display_bytes, _displays, _left_out = text, display, wire.MOST_DISPLAYS, False
+
+
+def frames() -> Iterator[wire.Frame]:
+    decoder = wire.Decoder(limit=1 << 30)
+    while data := os.read(DESCRIPTOR, 1 << 16):
+        yield from decoder.feed(data)
+
+
+def in_worker() -> bool:
+    """False in a process that the code has forked."""
+    return os.getpid() == _PID
+
+
+def send(kind: Kind, *fields: bytes) -> None:
+    if not in_worker():
+        return
+    data = memoryview(wire.encode(kind, *fields))
+    with _lock:
+        # An interrupt between two writes would leave half a frame.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if data[4096:] else None
+        try:
+            while data:
+                data = data[os.write(DESCRIPTOR, data) :]
+        finally:
+            if blocked is not None:
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def send_display(kind: Kind, fields: list[bytes]) -> None:
+    global _display_bytes, _displays, _left_out
+    size = sum(map(len, fields))
+    if _displays and size <= _display_bytes:
+        _displays, _display_bytes = _displays - 1, _display_bytes - size
+        send(kind, *fields)
+    elif not _left_out:
+        _left_out = True
+        send(Kind.NOT_SHOWN)
+
+
+def encode_text(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def fit(text: str, limit: int) -> bytes:
+    """Encodes a text for a frame, and tells the server if its middle had to go."""
+    encoded = encode_text(text)
+    if len(encoded) > limit:
+        send(Kind.CLIPPED)
+    return wire.clip(encoded, limit)

@@ -1,0 +1,38 @@
+"""Ends a program as Python would, without the 150 ms that unloading its libraries takes."""
+
+import atexit
+import contextlib
+import gc
+import io
+import threading
+
+# Each wraps the next, and must write out what it holds before that one closes.
+_CLOSING_ORDER = (io.TextIOWrapper, io.IOBase, io.BufferedWriter | io.BufferedRandom, io.FileIO)
+
+
+def finish() -> int:
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # The template's objects are frozen, so these are only the code's.
+    objects = gc.get_objects()
+    finalizing = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    for left in sorted((o for o in objects if type(o) in finalizing), key=_rank):
+        with contextlib.suppress(Exception):
+            if isinstance(left, io.IOBase) and _is_standard_stream(left):
+                left.flush()
+            else:
+                left.__del__()
+    return 0
+
+
+def _rank(left: object) -> int:
+    ranks = [rank for rank, kind in enumerate(_CLOSING_ORDER, 1) if isinstance(left, kind)]
+    # Everything is an IOBase, which stands for layers such as gzip's.
+    return next((rank for rank in ranks if rank != 2), 2 if ranks else 0)
+
+
+def _is_standard_stream(stream: io.IOBase) -> bool:
+    try:
+        return stream.fileno() <= 2
+    except OSError:
+        return False

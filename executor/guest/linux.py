@@ -1,0 +1,95 @@
+"""The system calls that Python's standard library lacks."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS = 0x0002_0000
+CLONE_NEWCGROUP = 0x0200_0000
+CLONE_NEWUTS = 0x0400_0000
+CLONE_NEWIPC = 0x0800_0000
+CLONE_NEWUSER = 0x1000_0000
+CLONE_NEWPID = 0x2000_0000
+CLONE_NEWNET = 0x4000_0000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_BIND = 0x1000
+MS_REC = 0x4000
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_SECCOMP = 22
+_PR_CAPBSET_DROP = 24
+_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
+_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+# Looked up once here, not again in every fork.
+_unshare, _setns, _capset = _libc.unshare, _libc.setns, _libc.capset
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def _check(result: int, operation: str) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), operation)
+
+
+def unshare(flags: int) -> None:
+    _check(_unshare(flags), "unshare")
+
+
+def setns(descriptor: int, kind: int) -> None:
+    _check(_setns(descriptor, kind), "setns")
+
+
+def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
+    result = _libc.mount(source.encode(), target.encode(), kind.encode(), flags, options.encode())
+    _check(result, f"mount {target}")
+
+
+def detach(target: str) -> None:
+    _check(_libc.umount2(target.encode(), 2), f"umount {target}")
+
+
+def make_tree_read_only(target: str) -> None:
+    """Makes a mount and all beneath it read-only, and deaf to set-user-id bits."""
+    attributes = struct.pack("4Q", MS_RDONLY | MS_NOSUID, 0, 0, 0)
+    at_cwd, recursive = ctypes.c_long(-100), ctypes.c_long(0x8000)
+    size = ctypes.c_size_t(len(attributes))
+    result = _libc.syscall(_SYS_MOUNT_SETATTR, at_cwd, target.encode(), recursive, attributes, size)
+    _check(result, f"mount_setattr {target}")
+
+
+def set_dumpable(dumpable: bool) -> None:
+    _check(_libc.prctl(_PR_SET_DUMPABLE, dumpable, 0, 0, 0), "set dumpable")
+
+
+def empty_bounding_set(last_capability: int) -> None:
+    for capability in range(last_capability + 1):
+        _check(_libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0), "drop the bounding set")
+
+
+def drop_capabilities() -> None:
+    version_3 = struct.pack("Ii", 0x2008_0522, 0)
+    _check(_capset(version_3, bytes(24)), "drop capabilities")
+
+
+def add_seccomp_filter(instructions: bytes) -> None:
+    program = _Program(len(instructions) // 8, instructions)
+    _check(_libc.prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program), 0, 0), "load seccomp filter")
+
+
+def close_all_but(*kept: int) -> None:
+    first = 0
+    for descriptor in sorted(kept):
+        if first < descriptor:
+            os.closerange(first, descriptor)
+        first = descriptor + 1
+    os.closerange(first, 2**31 - 1)

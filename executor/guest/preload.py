@@ -1,0 +1,83 @@
+"""Loads libraries into the template, and undoes in each fork what would be shared by mistake."""
+
+import contextlib
+import importlib
+import importlib.machinery
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import plots, wire
+
+_WRITABLE = (wire.WORKSPACE, wire.WORKSPACE_ALIAS, wire.HOME, "/tmp")
+# matplotlib's list of fonts, for programs that the code starts. By path.
+_font_lists: dict[Path, bytes] = {}
+
+
+def load(libraries: list[str]) -> None:
+    for name in libraries:
+        # An operator's environment need not have them.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    if "pandas" in sys.modules:
+        _use_pandas(sys.modules["pandas"])
+    if "matplotlib.pyplot" in sys.modules:
+        _use_matplotlib(sys.modules["matplotlib.pyplot"])
+    sys.path_hooks.insert(0, _find_afresh)
+    sys.path_importer_cache.pop(wire.WORKSPACE, None)
+
+
+def after_fork(*, new_home: bool) -> None:
+    """Runs in each worker. `random` reseeds itself, and OpenSSL does since the pid has changed."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(list(memoryview(os.urandom(32)).cast("I")))
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes.current_process().authkey = os.urandom(32)
+    if new_home:
+        for path, content in _font_lists.items():
+            with contextlib.suppress(OSError):  # a tiny disk
+                path.parent.mkdir(parents=True)
+                path.write_bytes(content)
+
+
+def _use_pandas(pandas: Any) -> None:
+    """Libraries load much of themselves only at first use."""
+    frame = pandas.DataFrame({"key": ["a", "b"], "value": [1.5, 2]})
+    summary = frame.groupby("key").sum().describe()
+    summary.to_string(), summary.to_html(), summary.to_csv(), repr(summary)
+
+
+def _use_matplotlib(pyplot: Any) -> None:
+    figure, axes = pyplot.subplots()
+    axes.plot([0, 1], label="a")
+    axes.legend()
+    plots.render(figure)
+    pyplot.close(figure)
+    # An open font holds a descriptor, which the seal would close behind its back.
+    sys.modules["matplotlib.font_manager"]._get_font.cache_clear()
+    for path in Path(sys.modules["matplotlib"].get_cachedir()).glob("fontlist-*.json"):
+        _font_lists[path] = path.read_bytes()
+
+
+class _FreshFinder(importlib.machinery.FileFinder):
+    """Python trusts a folder's listing while its time stands, and misses a module just written."""
+
+    def find_spec(self, fullname: str, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        self.invalidate_caches()
+        return super().find_spec(fullname, target)
+
+
+_fresh_finder = _FreshFinder.path_hook(
+    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+)
+
+
+def _find_afresh(folder: str) -> Any:
+    if not os.path.abspath(folder).startswith(_WRITABLE):
+        raise ImportError("the usual finder will do", path=folder)
+    return _fresh_finder(folder)

@@ -1,0 +1,52 @@
+"""Runs code as `python main.py` would."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import resource
+import sys
+import types
+
+from . import cell, wire
+
+_PATH = f"{wire.WORKSPACE}/{wire.SCRIPT_NAME}"
+# The kernel leaves at least 128 MiB free below the stack.
+_STACK_BYTES = 120 << 20
+# What every interpreter has loaded before it runs a script.
+_AT_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat"})
+
+
+def run(_: str) -> int:
+    """The server has put the code into the workspace."""
+    cell.remove_shell()
+    _unload_shadowed_modules()
+    with contextlib.suppress(ValueError):  # the host's hard limit is lower
+        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
+    main = types.ModuleType("__main__")
+    vars(main).update(
+        __file__=_PATH,
+        __cached__=None,
+        __annotations__={},
+        __builtins__=builtins,
+        __loader__=importlib.machinery.SourceFileLoader("__main__", _PATH),
+    )
+    sys.modules["__main__"] = main
+    sys.argv = [wire.SCRIPT_NAME]
+    sys.path[0] = wire.WORKSPACE
+    with open(_PATH, "rb") as file:
+        program = compile(file.read(), _PATH, "exec", dont_inherit=True)
+    exec(program, vars(main))
+    return 0
+
+
+def _unload_shadowed_modules() -> None:
+    """A script's own `statistics.py` comes before a library that the template has loaded."""
+    for entry in os.listdir(wire.WORKSPACE):
+        name = entry.removesuffix(".py")
+        if name not in sys.modules or name in _AT_START or name in sys.builtin_module_names:
+            continue
+        if name != entry or os.path.exists(f"{wire.WORKSPACE}/{entry}/__init__.py"):
+            for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
+                del sys.modules[loaded]

@@ -1,0 +1,1 @@
+"""Stands in for pip, which would spend a minute looking for a network."""

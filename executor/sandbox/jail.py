@@ -1,0 +1,116 @@
+"""One nsjail, and the template that runs in it."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+
+from executor.guest import wire
+
+from .blueprint import Blueprint
+from .errors import SandboxError
+
+_START_SECONDS = 600  # emulated machines are slow
+# Gets a worker's wait status, or None if the jail has gone down with it.
+OnEnd = Callable[[int | None], None]
+
+
+class Jail:
+    def __init__(self, blueprint: Blueprint, libraries: list[str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._serials = itertools.count()
+        self._on_end: dict[int, OnEnd] = {}
+        self.ended = asyncio.Event()
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs, open(os.memfd_create("jail.cfg"), "w") as config:
+            config.write(blueprint.nsjail_config)
+            config.flush()
+            # Only nsjail and the template write to it, and only as they start or fail.
+            self._log = open(os.memfd_create("jail.log"), "rb")  # noqa: SIM115
+            channel = str(theirs.fileno())
+            options = ["--config", f"/proc/self/fd/{config.fileno()}", "--pass_fd", channel]
+            template = [blueprint.python, "-s", "-m", "_executor.template", channel]
+            try:
+                self._process = subprocess.Popen(
+                    [blueprint.nsjail, *options, "--", *template],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    pass_fds=[theirs.fileno(), config.fileno()],
+                    env={},
+                    start_new_session=True,  # Ctrl-C at a terminal is for the server alone
+                )
+            except OSError as error:
+                self._socket.close()
+                self._log.close()
+                raise SandboxError(f"cannot run {blueprint.nsjail}: {error.strerror}") from None
+        with contextlib.suppress(OSError):  # nsjail has given up already, and `ready` says why
+            self._socket.send(
+                json.dumps({**blueprint.seal_config, "libraries": libraries}).encode()
+            )
+        self._socket.setblocking(False)
+
+    async def ready(self) -> None:
+        """Waits until the template has loaded its libraries."""
+        greeting = b""
+        with contextlib.suppress(OSError):  # TimeoutError too
+            async with asyncio.timeout(_START_SECONDS):
+                greeting = await self._loop.sock_recv(self._socket, 16)
+        if not greeting:
+            raise SandboxError(self.last_words() or "the template did not start")
+        self._loop.add_reader(self._socket, self._read)
+
+    def fork(
+        self, uid: int, disk_bytes: int, cgroups: int, passed: list[int], on_end: OnEnd
+    ) -> None:
+        """Has the template fork a worker. See `wire.FORK`."""
+        serial = next(self._serials)
+        try:
+            socket.send_fds(
+                self._socket, [wire.FORK.pack(serial, uid, disk_bytes, cgroups)], passed
+            )
+        except OSError as error:
+            raise SandboxError(f"the template takes no orders: {error.strerror}") from None
+        self._on_end[serial] = on_end
+
+    def last_words(self) -> str:
+        lines = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+        # nsjail warns of the second id map, which is meant.
+        return "\n".join([line for line in lines if "logParams" not in line][-8:])
+
+    async def close(self) -> None:
+        """Ends the template, and with it every sandbox."""
+        self._lose()
+        self._socket.close()
+        self._log.close()
+        # nsjail kills the template at once, and reaps it. Killed itself, it would leave a zombie.
+        self._process.terminate()
+        try:
+            await asyncio.to_thread(self._process.wait, 10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            await asyncio.to_thread(self._process.wait)
+
+    def _read(self) -> None:
+        try:
+            message = self._socket.recv(wire.ENDED.size)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        if not message:
+            self._lose()
+            return
+        serial, status = wire.ENDED.unpack(message)
+        self._on_end.pop(serial)(None if status == wire.NOT_FORKED else status)
+
+    def _lose(self) -> None:
+        if not self.ended.is_set():
+            self.ended.set()
+            self._loop.remove_reader(self._socket)
+            while self._on_end:
+                self._on_end.popitem()[1](None)

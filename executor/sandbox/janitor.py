@@ -1,0 +1,41 @@
+"""Removes what sandboxes leave, off the event loop: unmounting and freeing files both block."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+_MOST_WAITING = 256
+_log = logging.getLogger(__name__)
+
+
+class Janitor:
+    def __init__(self) -> None:
+        self._chores: queue.SimpleQueue[list[Callable[[], None]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="janitor", daemon=True)
+        self._thread.start()
+
+    def add(self, steps: list[Callable[[], None]]) -> None:
+        self._chores.put(steps)
+
+    async def keep_up(self) -> None:
+        """Holds back new sandboxes while too many old ones wait."""
+        while self._chores.qsize() > _MOST_WAITING:
+            await asyncio.sleep(0.005)
+
+    def close(self) -> None:
+        self._chores.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while (steps := self._chores.get()) is not None:
+            for step in steps:
+                try:
+                    step()
+                except OSError:
+                    _log.exception("cannot remove part of a sandbox")
+            if self._chores.empty():
+                # By then the next ones have died, and are removed without a wait for each.
+                time.sleep(0.02)

@@ -1,0 +1,179 @@
+"""Keeps the templates alive, and a few sealed spares of each, so no call waits for a fork."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+from dataclasses import dataclass, field
+
+from . import templates
+from .blueprint import Blueprint
+from .enforcement import Allowance, Enforcer
+from .errors import SandboxError
+from .jail import Jail
+from .janitor import Janitor
+from .sandbox import Sandbox
+from .users import Users
+
+# A new spare is forked after a short call has ended, not while it runs.
+_REFILL_SECONDS = 0.004
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Template:
+    name: str
+    jail: Jail | None = None  # while it can fork
+    # Clear while a start is under way whose outcome is worth waiting for.
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    failure: str = ""
+    spares: collections.deque[asyncio.Task[Sandbox]] = field(default_factory=collections.deque)
+    refill: asyncio.TimerHandle | None = None
+
+
+class Pool:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        enforcer: Enforcer,
+        users: Users,
+        usual: Allowance,
+        *,
+        largest: str,
+        spares: int,
+    ) -> None:
+        self._blueprint, self._enforcer, self._users = blueprint, enforcer, users
+        self._usual, self._spares = usual, spares
+        names = list(templates.LIBRARIES)
+        self._templates = {name: _Template(name) for name in names[: names.index(largest) + 1]}
+        self._janitor = Janitor()
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._making: set[asyncio.Task[Sandbox]] = set()
+        self.restarts = 0
+
+    @property
+    def spares(self) -> int:
+        return sum(task.done() for each in self._templates.values() for task in each.spares)
+
+    @property
+    def working(self) -> bool:
+        return any(template.jail for template in self._templates.values())
+
+    async def start(self) -> None:
+        """Returns once the lean template can fork. The others load meanwhile."""
+        self._supervisors = [
+            asyncio.create_task(self._supervise(template)) for template in self._templates.values()
+        ]
+        lean = self._templates[templates.LEAN]
+        await lean.settled.wait()
+        if lean.jail is None:
+            raise SandboxError(lean.failure)
+
+    async def take(self, wanted: str, allowance: Allowance, *, patient: bool = True) -> Sandbox:
+        """A sandbox from the wanted template if it is up, or if `patient` soon will be."""
+        await self._janitor.keep_up()
+        # A spare may have been killed as it waited, or its template may just have died.
+        for tries_left in reversed(range(self._spares + 2)):
+            try:
+                return await self._take(await self._choose(wanted, patient), allowance)
+            except SandboxError:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(0.005)
+        raise AssertionError
+
+    async def close(self) -> None:
+        """Every sandbox that was taken must have been closed."""
+        for task in self._supervisors:
+            task.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        await asyncio.gather(*self._making, return_exceptions=True)
+        await asyncio.sleep(0)  # for the callbacks that close them
+        await asyncio.to_thread(self._janitor.close)
+
+    async def _choose(self, wanted: str, patient: bool) -> _Template:
+        best = self._templates.get(wanted) or next(reversed(self._templates.values()))
+        if patient or not self.working:
+            await best.settled.wait()
+        for template in (best, *reversed(self._templates.values())):
+            if template.jail:
+                return template
+        raise SandboxError(best.failure)
+
+    async def _take(self, template: _Template, allowance: Allowance) -> Sandbox:
+        if template.spares and allowance.disk_bytes == self._usual.disk_bytes:
+            making = template.spares.popleft()
+            if not (template.spares and template.spares[0].done()):
+                self._refill(template)
+            elif not template.refill:
+                loop = asyncio.get_running_loop()
+                template.refill = loop.call_later(_REFILL_SECONDS, self._refill, template)
+        else:
+            making = self._make(template, allowance)
+        try:
+            sandbox = making.result() if making.done() else await asyncio.shield(making)
+            if sandbox.worker.ended.is_set():
+                raise SandboxError("a spare has died")
+            sandbox.lease(allowance)
+        except BaseException as error:
+            making.add_done_callback(_discard)
+            if isinstance(error, OSError):
+                raise SandboxError(str(error)) from error
+            raise
+        return sandbox
+
+    def _refill(self, template: _Template) -> None:
+        if template.refill:
+            template.refill.cancel()
+            template.refill = None
+        while template.jail and len(template.spares) < self._spares:
+            template.spares.append(self._make(template, self._usual))
+
+    def _make(self, template: _Template, allowance: Allowance) -> asyncio.Task[Sandbox]:
+        assert template.jail is not None
+        task = asyncio.create_task(self._start(Sandbox(template.jail, allowance, self._janitor)))
+        self._making.add(task)
+        task.add_done_callback(self._making.discard)
+        return task
+
+    async def _start(self, sandbox: Sandbox) -> Sandbox:
+        await sandbox.start(self._enforcer, self._users)
+        return sandbox
+
+    async def _supervise(self, template: _Template) -> None:
+        pause = 0.1
+        while True:
+            try:
+                await self._run(template)
+                pause = 0.1
+            except (SandboxError, OSError) as error:
+                template.failure = str(error)
+                template.settled.set()
+                pause = min(pause * 4, 60)
+            await asyncio.sleep(pause)
+            self.restarts += 1
+            details = {"template": template.name, "cause": template.failure}
+            _log.warning("restarting a template", extra=details)
+
+    async def _run(self, template: _Template) -> None:
+        """Returns when the template has died."""
+        jail = Jail(self._blueprint, templates.LIBRARIES[template.name])
+        try:
+            await jail.ready()
+            template.jail = jail
+            template.settled.set()
+            self._refill(template)
+            _log.info("template ready", extra={"template": template.name})
+            await jail.ended.wait()
+            template.failure = jail.last_words() or "the template was killed"
+            template.settled.clear()
+        finally:
+            template.jail = None
+            while template.spares:
+                template.spares.pop().add_done_callback(_discard)
+            await jail.close()
+
+
+def _discard(making: asyncio.Task[Sandbox]) -> None:
+    with contextlib.suppress(SandboxError, asyncio.CancelledError):
+        making.result().close()

@@ -1,0 +1,134 @@
+"""Reads a sandbox's files from outside. The server never writes there.
+
+A link opened through the workspace's descriptor would resolve on the host, so the kernel is told
+to follow none, in any part of a path.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import stat
+import struct
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from executor.guest import wire
+
+MOST_PATH_BYTES = 1024
+_MOST_NAME_BYTES = 255
+_SYS_OPENAT2 = 437  # the same on every architecture
+_NO_OTHER_MOUNT, _NO_LINKS, _BENEATH = 0x01, 0x04, 0x08
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    inode: int
+    modified_ns: int
+
+
+def relative_path(path: str) -> str:
+    """The plain form of a path that a request gives. Raises ValueError with what is wrong."""
+    for root in (wire.WORKSPACE, wire.WORKSPACE_ALIAS):
+        if path.startswith(f"{root}/"):
+            path = path.removeprefix(root).lstrip("/")
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts:
+        raise ValueError(f"must stay inside {wire.WORKSPACE}, without '..'")
+    if not parts or path.endswith("/") or "\0" in path:
+        raise ValueError("must name a file")
+    if len(path.encode()) > MOST_PATH_BYTES:
+        raise ValueError(f"is longer than {MOST_PATH_BYTES} bytes")
+    if any(len(part.encode()) > _MOST_NAME_BYTES for part in parts):
+        raise ValueError(f"has a name longer than {_MOST_NAME_BYTES} bytes")
+    if parts[0].startswith(wire.PARTIAL_PREFIX):
+        raise ValueError(f"must not start with {wire.PARTIAL_PREFIX}")
+    return "/".join(parts)
+
+
+class Workspace:
+    """Safe to use from any thread. It still reads after the sandbox's processes have died."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        # Otherwise a thread could use the number after it has come to mean another's workspace.
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, -1
+        os.close(descriptor)
+
+    def usage(self) -> tuple[int, int]:
+        """Bytes and inodes in use, in all of the sandbox's folders."""
+        with self._lock:
+            if self._descriptor < 0:
+                return 0, 0
+            disk = os.fstatvfs(self._descriptor)
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize, disk.f_files - disk.f_ffree
+
+    def open(self, path: str) -> BinaryIO:
+        """Opens a regular file, or raises OSError."""
+        descriptor = self._open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "not a regular file")
+        return open(descriptor, "rb", buffering=0)
+
+    def entry(self, path: str) -> Entry | None:
+        with contextlib.suppress(OSError), self.open(path) as file:
+            return _entry(path, os.fstat(file.fileno()))
+        return None
+
+    def walk(self) -> Iterator[Entry | None]:
+        """Yields each regular file, and None for what has no path that a response could hold."""
+        folders = [""]
+        # Bounded, though running code may move folders about so that they are met again.
+        for _ in range(50_000):
+            if not folders:
+                return
+            folder = folders.pop()
+            try:
+                descriptor = self._open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
+            except OSError:
+                continue
+            try:
+                yield from _scan(descriptor, folder, folders)
+            finally:
+                os.close(descriptor)
+
+    def _open(self, path: str, flags: int) -> int:
+        how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, _NO_OTHER_MOUNT | _NO_LINKS | _BENEATH)
+        with self._lock:
+            arguments = (ctypes.c_long(self._descriptor), path.encode(), how, ctypes.c_long(24))
+            descriptor: int = _libc.syscall(_SYS_OPENAT2, *arguments)
+        if descriptor < 0:
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number))
+        return descriptor
+
+
+def _scan(descriptor: int, folder: str, folders: list[str]) -> Iterator[Entry | None]:
+    with os.scandir(descriptor) as items:
+        for item in items:
+            path = folder + item.name
+            try:
+                info = item.stat(follow_symlinks=False)
+                fits = len(path.encode()) <= MOST_PATH_BYTES
+            except OSError:
+                continue
+            except UnicodeError:
+                fits = False
+            if not fits:
+                yield None
+            elif stat.S_ISDIR(info.st_mode):
+                folders.append(f"{path}/")
+            elif stat.S_ISREG(info.st_mode) and not path.startswith(wire.PARTIAL_PREFIX):
+                yield _entry(path, info)
+
+
+def _entry(path: str, info: os.stat_result) -> Entry:
+    return Entry(path, info.st_size, info.st_ino, info.st_mtime_ns)

@@ -1,0 +1,1 @@
+"""How the engine is reached: gRPC, HTTP, authentication, metrics and settings."""

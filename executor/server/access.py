@@ -1,0 +1,106 @@
+"""Who may call, and the listeners on which the server refuses to start."""
+
+import os
+import re
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+
+from executor.access.address import is_loopback
+from executor.access.tokens import Tokens
+from executor.engine.call import Caller
+from executor.engine.refusal import Reason, Refusal
+from executor.sandbox.environment import Environment
+from executor.sandbox.errors import HostError
+from executor.sandbox.host import CGROUP_REMEDY
+
+from . import errors
+from .settings import Settings
+
+_TRACEPARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
+_OPEN_TO_ALL = "/grpc.health.v1.Health/"
+
+
+def load_tokens(settings: Settings) -> Tokens:
+    try:
+        return Tokens.load(os.environ.get("EXECUTOR_TOKENS", ""), settings.tokens_file)
+    except ValueError as error:
+        raise HostError(f"Cannot load the tokens: {error}.") from None
+
+
+def load_tls(settings: Settings) -> grpc.ServerCredentials | None:
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise HostError("TLS needs both --tls-cert and --tls-key.")
+    try:
+        # gRPC would only say that it cannot listen.
+        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        trial.load_cert_chain(cert, key, password="")
+        if client_ca:
+            trial.load_verify_locations(client_ca)
+    except OSError as error:
+        files = ", ".join(str(file) for file in (cert, key, client_ca) if file)
+        raise HostError(f"Cannot use {files} for TLS (PEM, with no password): {error}") from None
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())],
+        root_certificates=client_ca.read_bytes() if client_ca else None,
+        require_client_auth=client_ca is not None,
+    )
+
+
+def check_exposure(settings: Settings, tokens: Tokens, no_cgroup: str | None) -> None:
+    for address in (settings.listen, settings.http_listen):
+        if address is None or is_loopback(address):
+            continue
+        if not (tokens or settings.tls_client_ca or settings.allow_unauthenticated):
+            raise HostError(
+                f"Anyone who reaches {address} could run code here. Give --tokens-file,"
+                " EXECUTOR_TOKENS or --tls-client-ca, or accept that with --allow-unauthenticated."
+            )
+        if no_cgroup and not settings.allow_watchdog_beyond_loopback:
+            raise HostError(
+                f"Only the watchdog would hold the limits ({no_cgroup}), and {address} is beyond"
+                f" loopback. {CGROUP_REMEDY} Or accept that with --allow-watchdog-beyond-loopback."
+            )
+
+
+def check_secrets(settings: Settings, environment: Environment) -> None:
+    for file in (settings.tokens_file, settings.tls_key, settings.replica_secret_file):
+        if file and environment.shows(file):
+            raise HostError(f"{file} lies in a folder that the code can read. Move it elsewhere.")
+
+
+def caller_of(headers: Mapping[str, Any], tokens: Tokens) -> Caller:
+    name = tokens.owner(headers.get("authorization")) if tokens else ""
+    if name is None:
+        raise Refusal(Reason.BAD_TOKEN, "send a valid token as `authorization: Bearer TOKEN`")
+    trace = _TRACEPARENT.match(headers.get("traceparent", ""))
+    return Caller(name, trace[1] if trace else "")
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Turns away a call with no valid token before its message is read."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        try:
+            if not handler_call_details.method.startswith(_OPEN_TO_ALL):
+                caller_of(dict(handler_call_details.invocation_metadata), self._tokens)
+        except Refusal as error:
+            refusal = error
+
+            async def turn_away(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+                await errors.abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(turn_away)
+        return await continuation(handler_call_details)

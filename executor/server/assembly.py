@@ -1,0 +1,58 @@
+"""Builds an engine from the settings, for `serve` and `doctor` alike."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from executor.engine.admission import Admission
+from executor.engine.engine import Engine
+from executor.engine.limits import allowance
+from executor.sandbox import blueprint, environment, host, machine, templates
+from executor.sandbox.errors import SandboxError
+
+from . import access, sizing
+from .settings import Settings
+
+
+@contextlib.asynccontextmanager
+async def build(settings: Settings) -> AsyncIterator[tuple[Engine, sizing.Sizing]]:
+    """The engine refuses all work until `start` has seen it run code."""
+    sizes = sizing.size(settings, machine.measure())
+    code_environment = environment.inspect(settings.python, settings.mount)
+    access.check_secrets(settings, code_environment)
+    async with host.prepare(
+        code_environment,
+        enforcement=settings.enforcement,
+        total_memory_bytes=sizes.total_memory_bytes,
+        total_processes=sizes.total_processes,
+        usual=allowance(sizes.policy.default),
+        nsjail=settings.nsjail and settings.nsjail.resolve(),
+        configs=settings.jail_configs or blueprint.DEFAULT_CONFIGS,
+        own_proc=settings.proc,
+        largest_template=templates.LEAN if settings.preload == "none" else settings.preload,
+        spares=settings.spares,
+    ) as prepared:
+        admission = Admission(
+            prepared.enforcer,
+            running=sizes.running,
+            queued=sizes.queued,
+            memory_bytes=sizes.total_memory_bytes,
+        )
+        engine = Engine(
+            prepared,
+            sizes.policy,
+            admission,
+            most_sessions=sizes.sessions,
+            idle_seconds=sizes.idle_seconds,
+            most_idle_seconds=settings.max_idle_timeout,
+        )
+        try:
+            yield engine, sizes
+        finally:
+            await engine.close()
+
+
+async def start(engine: Engine) -> None:
+    try:
+        await engine.start()
+    except SandboxError as error:
+        raise engine.host.explain(error) from None

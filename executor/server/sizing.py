@@ -1,0 +1,100 @@
+"""Completes the settings whose defaults depend on the machine or container."""
+
+import math
+import resource
+from dataclasses import dataclass
+from typing import TypeVar
+
+from executor.engine.limits import LimitPolicy
+from executor.sandbox.errors import HostError
+from executor.sandbox.machine import Machine
+from executor.v1 import executor_pb2 as pb
+
+from .settings import Settings
+
+# The server and its templates, which live outside the sandboxes' total. That must run out first,
+# since a container that runs out of memory is killed whole.
+_OWN_BYTES = 512 << 20
+_DESCRIPTORS_EACH = 8  # that the server holds for a sandbox
+_N = TypeVar("_N", int, float)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    policy: LimitPolicy
+    total_memory_bytes: int
+    total_processes: int
+    running: int
+    queued: int
+    sessions: int
+    idle_seconds: float
+
+
+def size(settings: Settings, machine: Machine) -> Sizing:
+    total = settings.total_memory or (machine.memory_bytes * 9 // 10 - _OWN_BYTES) >> 20 << 20
+    if not settings.total_memory and total < 64 << 20:
+        raise HostError(
+            f"{machine.memory_bytes >> 20} MiB of memory leave too little for sandboxes. Give the"
+            " server at least 768 MiB, or pass --preload none and a --total-memory."
+        )
+    if total > machine.memory_bytes:
+        raise HostError(f"--total-memory is more than the {machine.memory_bytes} bytes there are.")
+    most_memory = settings.max_memory or min(max(8 << 30, settings.default_memory or 0), total)
+    most_cores = settings.max_cores or machine.cores
+    _at_most("max-memory", most_memory, "total-memory", total)
+    _at_most("max-cores", most_cores, "the machine's cores", machine.cores)
+
+    most = pb.Limits(
+        output_bytes=settings.max_output,
+        memory_bytes=most_memory,
+        cpu_cores=most_cores,
+        processes=settings.max_processes,
+        disk_bytes=most_memory // 2,
+    )
+    most.timeout.FromNanoseconds(round(settings.max_timeout * 1e9))
+    most.cpu_time.FromSeconds(math.ceil(settings.max_timeout * most_cores))
+    default = pb.Limits(
+        output_bytes=_default(settings, "output", 1 << 20, most.output_bytes),
+        memory_bytes=_default(settings, "memory", 2 << 30, most_memory),
+        cpu_cores=_default(settings, "cores", 1.0, most_cores),
+        processes=_default(settings, "processes", 64, most.processes),
+    )
+    default.disk_bytes = default.memory_bytes // 2
+    timeout = _default(settings, "timeout", 120.0, settings.max_timeout)
+    default.timeout.FromNanoseconds(round(timeout * 1e9))
+
+    running = settings.max_running or 8 * math.ceil(machine.cores)
+    queued = 4 * running if settings.max_queued is None else settings.max_queued
+    # Half of the descriptors are left for connections.
+    room = _raise_descriptor_limit() // 2 // _DESCRIPTORS_EACH - running - 3 * settings.spares
+    sessions = settings.max_sessions
+    return Sizing(
+        policy=LimitPolicy(default, most),
+        total_memory_bytes=total,
+        total_processes=machine.processes // 2,
+        running=running,
+        queued=queued,
+        sessions=max(min(total // (16 << 20), room, 10_000), 1) if sessions is None else sessions,
+        idle_seconds=_default(settings, "idle_timeout", 3600.0, settings.max_idle_timeout),
+    )
+
+
+def _default(settings: Settings, name: str, usual: _N, most: _N) -> _N:
+    """A lower maximum lowers the usual default, but not one that the operator has given."""
+    given: _N | None = getattr(settings, f"default_{name}")
+    if given is None:
+        return min(usual, most)
+    flag = name.replace("_", "-")
+    _at_most(f"default-{flag}", given, f"max-{flag}", most)
+    return given
+
+
+def _at_most(flag: str, value: float, bound: str, most: float) -> None:
+    if value > most:
+        raise HostError(f"--{flag} is {value}, which is more than {bound}, {most}.")
+
+
+def _raise_descriptor_limit() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard

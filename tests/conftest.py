@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from executor import Client
+from tests.support import Server, start_server
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One server with default settings. EXECUTOR_TEST_ADDRESS names one that runs already."""
+    if address := os.environ.get("EXECUTOR_TEST_ADDRESS"):
+        yield Server(address)
+        return
+    preload = os.environ.get("EXECUTOR_PRELOAD", "full")
+    with start_server("--preload", preload) as started:
+        started.wait_for_templates(["none", "data", "full"].index(preload) + 1)
+        yield started
+
+
+@pytest.fixture
+def api(server):
+    return server.api
+
+
+@pytest.fixture
+def api_session(api):
+    with api.session() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with Client(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def session(client):
+    with client.session() as started:
+        yield started
