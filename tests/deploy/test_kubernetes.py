@@ -112,7 +112,7 @@ def test_components_change_each_workload(name):
 def test_the_doctor_is_confined_as_the_server_is(name):
     doctor, server = container(build("doctor")), container(build(name))
     assert doctor["securityContext"] == server["securityContext"]
-    for setting in ("EXECUTOR_ENFORCEMENT", "EXECUTOR_NO_PROC"):
+    for setting in ("EXECUTOR_ENFORCEMENT", "EXECUTOR_PROC"):
         assert environment(doctor)[setting] == environment(server)[setting]
 
 

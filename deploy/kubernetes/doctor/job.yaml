@@ -20,7 +20,7 @@ spec:
             - {name: EXECUTOR_LISTEN, value: "unix:/tmp/executor.sock"}
             - {name: EXECUTOR_ENFORCEMENT, value: cgroup}
             # `restricted` keeps the container's /proc masked, so a sandbox cannot mount its own.
-            - {name: EXECUTOR_NO_PROC, value: "true"}
+            - {name: EXECUTOR_PROC, value: "false"}
           securityContext:
             runAsNonRoot: true
             runAsUser: 10001

@@ -43,7 +43,7 @@ spec:
             - {name: EXECUTOR_REPLICA_SECRET_FILE, value: /etc/executor/replica-secret}
             - {name: EXECUTOR_ENFORCEMENT, value: cgroup}
             # `restricted` keeps the container's /proc masked, so a sandbox cannot mount its own.
-            - {name: EXECUTOR_NO_PROC, value: "true"}
+            - {name: EXECUTOR_PROC, value: "false"}
             - {name: EXECUTOR_SHUTDOWN_GRACE, value: "600"}
             - {name: EXECUTOR_DRAIN_SESSIONS, value: "true"}
           ports:

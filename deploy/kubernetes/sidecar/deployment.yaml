@@ -31,7 +31,7 @@ spec:
             - {name: EXECUTOR_ADDRESS, value: "unix:/run/executor/executor.sock"}
             - {name: EXECUTOR_ENFORCEMENT, value: cgroup}
             # `restricted` keeps the container's /proc masked, so a sandbox cannot mount its own.
-            - {name: EXECUTOR_NO_PROC, value: "true"}
+            - {name: EXECUTOR_PROC, value: "false"}
             # By then the only caller is gone, and as little as 2 s may be left.
             - {name: EXECUTOR_SHUTDOWN_GRACE, value: "1"}
           # Kubelet's gRPC probes cannot reach a Unix socket.

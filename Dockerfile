@@ -1,0 +1,55 @@
+# Any Debian or Ubuntu image whose python3 is 3.11 or later.
+ARG BASE_IMAGE=debian:trixie-slim
+
+FROM ${BASE_IMAGE} AS system
+# The first line of packages is for the server, the second for the sandboxed code.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates libseccomp2 python3 python3-venv \
+        bzip2 file fonts-liberation jq procps tzdata unzip xz-utils zip \
+    && rm -rf /var/lib/apt/lists/* \
+    && find / -xdev -type f -perm /6000 -exec chmod ug-s {} + \
+    && groupadd --gid 10001 executor \
+    && useradd --uid 10001 --gid 10001 --no-create-home --home-dir /tmp executor \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+
+
+FROM system AS apparmor
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends apparmor
+
+
+FROM system AS wheel
+COPY LICENSE README.md pyproject.toml /source/
+COPY jail_configs /source/jail_configs
+COPY executor /source/executor
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+
+FROM system
+# With these the same image can load the AppArmor profile on a Kubernetes node.
+COPY --from=apparmor /usr/sbin/apparmor_parser /usr/sbin/
+COPY --from=apparmor /etc/apparmor.d/abi/3.0 /etc/apparmor.d/abi/
+
+# First the dependencies, through an empty package, so that a change of code reuses this layer.
+# pip compiles their bytecode, which a sandbox could not write.
+ARG EXTRAS=data,http,mcp
+COPY pyproject.toml requirements.lock /source/
+RUN cd /source && mkdir executor jail_configs && touch README.md executor/__init__.py \
+    && pip install --constraint requirements.lock ".[${EXTRAS}]" \
+    && pip uninstall --yes nsjail-executor \
+    && rm -r /source
+# Not a bind mount, whose changes Podman 4's cache misses.
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-index --no-deps /wheel/*.whl && rm -r /wheel
+
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+# The server refuses this address until it is given tokens or client certificates.
+ENV EXECUTOR_LISTEN=0.0.0.0:50051
+EXPOSE 50051
+HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["executor", "health"]
+# No init process: on cgroup v2 the server must start alone in its cgroup.
+ENTRYPOINT ["executor"]
+CMD ["serve"]

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.deploy import podman
+from tests.deploy.programs import run
+
+
+@pytest.fixture(scope="session")
+def image():
+    """The image, built from this checkout by `make image`."""
+    with podman.store():
+        run(*podman.make("image"), env=podman.ENV)
+        yield podman.IMAGE
