@@ -51,6 +51,9 @@ class Endpoint:
             # gRPC's own backoff grows to two minutes, far longer than a call waits to resume.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
+            # Pings during a call find a connection that died in silence, and keep a NAT's open.
+            ("grpc.keepalive_time_ms", 30_000),
+            ("grpc.http2.max_pings_without_data", 0),
             # Otherwise a new client inherits the backoff of an earlier one.
             ("grpc.use_local_subchannel_pool", 1),
         ]

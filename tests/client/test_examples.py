@@ -1,0 +1,31 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run_example(name, folder, **env):
+    command = [sys.executable, EXAMPLES / name]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | env, text=True)
+
+
+def test_the_demo_on_a_private_server(tmp_path):
+    output = run_example("demo.py", tmp_path, EXECUTOR_ADDRESS="")
+    entry, _ = json.JSONDecoder().raw_decode(output, output.index("{"))
+    numbers = json.loads(entry["info"]["code_output"])
+    assert (len(numbers), numbers[-1]) == (20, 4181)
+    assert (tmp_path / "outputs" / "plot-1.png").read_bytes().startswith(b"\x89PNG")
+    assert "-> time_limit" in output and "-> memory_limit" in output
+
+
+def test_the_analysis_on_a_named_server(server, tmp_path):
+    output = run_example("analysis.py", tmp_path, EXECUTOR_ADDRESS=server.address)
+    assert "KeyError" in output
+    assert (tmp_path / "outputs" / "revenue.png").read_bytes().startswith(b"\x89PNG")
+    revenue = pd.read_excel(tmp_path / "outputs" / "revenue.xlsx", engine="openpyxl")
+    assert revenue["Zürich"].sum() == 39600
