@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 from contextlib import AbstractAsyncContextManager, suppress
@@ -69,6 +70,8 @@ def command(
         )
     if http and folder:
         raise click.UsageError("--folder is for stdio: over HTTP every caller would share it")
+    if http and not _is_host_and_port(http):
+        raise click.UsageError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {http}")
     tokens = _tokens(http, tokens_file, allow_unauthenticated) if http else Tokens()
 
     # Imported here, so that `executor --help` works without the extra.
@@ -107,10 +110,13 @@ def _tokens(address: str, file: Path | None, allow_unauthenticated: bool) -> Tok
     return tokens
 
 
+def _is_host_and_port(address: str) -> bool:
+    match = re.fullmatch(r"(?!unix:)(\[.+\]|[^:]+):(\d+)", address)
+    return bool(match and int(match[2]) < 1 << 16)
+
+
 def _listen(address: str) -> socket.socket:
     host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 1 << 16) or address.startswith("unix:"):
-        raise click.UsageError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {address}")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     return socket.create_server((host.strip("[]"), int(port)), family=family)
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from shlex import quote
 
 from deepagents.backends import CompositeBackend
@@ -13,18 +15,22 @@ from executor.client import BadRequestError, ExecutorError, Limits, Result, Sess
 # Room for the output, without the content of every large file that a command writes.
 _RESPONSE_BYTES = 4 << 20
 
-# File calls reach only the workspace, so the code moves a file between there and its real path.
+# Opening a pipe or a device could block, or never reach an end.
+_PRELUDE = """
+set -e
+export LC_ALL=C
+if [ -e "$path" ] && [ ! -f "$path" ] && [ ! -d "$path" ]; then echo 'Invalid argument'; exit 1; fi
+"""
+# Through a second name beside the file, so that a full disk leaves the old content.
 _UPLOAD = """
-trap 'rm -f -- "$staged" "$part"' EXIT
 path=$(realpath -m -- "$path")
 part=$(dirname -- "$path")/$(basename -- "$staged").part
 mkdir -p -- "$(dirname -- "$path")"
 if [ -e "$path" ]; then : >> "$path"; chmod --reference="$path" -- "$staged"; fi
-mv -T -- "$staged" "$part"
+mv -T -- "$staged" "$part" || { rm -f -- "$part" 2> /dev/null; exit 1; }
 mv -T -- "$part" "$path"
 """
 _DOWNLOAD = """
-if [ -e "$path" ] && [ ! -f "$path" ] && [ ! -d "$path" ]; then echo 'Invalid argument'; exit 1; fi
 : < "$path"
 ln -L -- "$path" "$staged" 2> /dev/null || cat -- "$path" > "$staged"
 """
@@ -33,6 +39,7 @@ _ERRORS = {
     "Permission denied": "permission_denied",
     "Read-only file system": "permission_denied",
     "Is a directory": "is_directory",
+    "File exists": "invalid_path",  # Where a folder is needed.
     "Not a directory": "invalid_path",
     "Invalid argument": "invalid_path",
 }
@@ -77,26 +84,34 @@ class SessionSandbox(BaseSandbox):
 
     def _upload(self, path: str, content: bytes) -> FileUploadResponse:
         try:
-            staged = _staging_path(path)
-            self._session.upload(content, staged)
-            self._move(_UPLOAD, path, staged)
+            with self._staging(path) as staged:
+                self._session.upload(content, staged)
+                self._move(_UPLOAD, path, staged)
         except ExecutorError as error:
             return FileUploadResponse(path, error=str(error))
         return FileUploadResponse(path)
 
     def _download(self, path: str) -> FileDownloadResponse:
         try:
-            staged = _staging_path(path)
-            try:
+            with self._staging(path) as staged:
                 self._move(_DOWNLOAD, path, staged)
                 return FileDownloadResponse(path, self._session.download(staged))
-            finally:
-                self._shell(f"rm -f {staged}")
         except ExecutorError as error:
             return FileDownloadResponse(path, error=str(error))
 
+    @contextmanager
+    def _staging(self, path: str) -> Iterator[str]:
+        """File calls reach only the workspace, so a file passes through there to or from `path`."""
+        if not path.startswith("/") or "\0" in path:
+            raise ExecutorError("invalid_path")
+        staged = f"/workspace/.transfer-{secrets.token_hex(8)}"
+        try:
+            yield staged
+        finally:
+            self._shell(f"rm -f {staged}")
+
     def _move(self, script: str, path: str, staged: str) -> None:
-        result = self._shell(f"set -e; export LC_ALL=C; path={quote(path)} staged={staged}{script}")
+        result = self._shell(f"path={quote(path)} staged={staged}{_PRELUDE}{script}")
         if not result.ok:
             cause = result.stdout.strip().rpartition(": ")[2]
             raise ExecutorError(_ERRORS.get(cause) or cause or result.status)
@@ -108,9 +123,3 @@ class SessionSandbox(BaseSandbox):
             limits=Limits(timeout=timeout),
             max_response_bytes=_RESPONSE_BYTES,
         )
-
-
-def _staging_path(path: str) -> str:
-    if not path.startswith("/") or "\0" in path:
-        raise ExecutorError("invalid_path")
-    return f"/workspace/.transfer-{secrets.token_hex(8)}"

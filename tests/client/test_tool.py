@@ -1,0 +1,225 @@
+import asyncio
+import inspect
+import io
+import json
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from executor import (
+    AsyncClient,
+    AsyncCodeTool,
+    BadRequestError,
+    Client,
+    CodeTool,
+    Limits,
+    SessionNotFoundError,
+)
+from tests.support import start_server
+
+BUSY = "open('running', 'w').close(); import time; time.sleep(200)"
+
+
+class Blocking:
+    """An async object behind blocking calls, so that both tools take the same tests."""
+
+    def __init__(self, target, loop):
+        self._target, self._loop = target, loop
+
+    def __getattr__(self, name):
+        found = getattr(self._target, name)
+        if not inspect.iscoroutinefunction(found):
+            return found
+        return lambda *args: asyncio.run_coroutine_threadsafe(found(*args), self._loop).result()
+
+
+@pytest.fixture(params=["sync", "async"])
+def make_tool(request, server):
+    with ExitStack() as stack:
+        loop = asyncio.new_event_loop()
+        stack.callback(loop.close)
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+
+        def make(address=server.address, **options):
+            if request.param == "sync":
+                client = stack.enter_context(Client(address))
+                return stack.enter_context(CodeTool(client, **options))
+            client = AsyncClient(address)
+            stack.callback(Blocking(client, loop).close)
+            tool = Blocking(AsyncCodeTool(client, **options), loop)
+            stack.callback(tool.close)
+            tool.__aenter__()
+            return tool
+
+        yield make
+
+
+def run(tool, code):
+    return tool.call(json.dumps({"code": code}))
+
+
+def session_id(tool):
+    return tool.with_session(
+        lambda session: session.id if isinstance(tool, CodeTool) else asyncio.sleep(0, session.id)
+    )
+
+
+def wait_until_busy(session):
+    while "running" not in [file.path for file in session.list_files()]:
+        time.sleep(0.01)
+
+
+def test_a_conversation_keeps_its_variables_to_itself(make_tool):
+    tool = make_tool()
+    assert "showed nothing" in run(tool, "x = 6").text
+    assert "ZeroDivisionError" in run(tool, "x / 0").text
+    assert tool.call({"code": "x * 7"}).text == "42\n"
+    assert "NameError" in run(make_tool(), "x").text
+
+
+def test_the_description_tells_what_the_sandbox_has(make_tool, client):
+    limits = Limits(timeout=7, memory_bytes=300 << 20)
+    tool = make_tool(name="python", limits=limits, files={"año 1.csv": b""})
+    function = json.loads(json.dumps(tool.schema))["function"]
+    assert (function["name"], function["parameters"]["required"]) == ("python", ["code"])
+    pandas = f"pandas {client.info().packages['pandas']}"
+    for fact in (pandas, "7 s", "300 MiB of memory", "150 MiB of files", "no network", "año 1.csv"):
+        assert fact in function["description"]
+    assert len(function["description"]) < 1500
+
+
+def test_the_application_gives_files_and_gets_plots_and_files(make_tool, tmp_path):
+    (tmp_path / "a.txt").write_text("A")
+    results = []
+    tool = make_tool(files=[tmp_path / "a.txt"], on_result=results.append)
+    tool.upload(b"B", "b.txt")
+    reply = run(
+        tool,
+        "import matplotlib.pyplot as plt; plt.plot([1, 2])\n!cat a.txt b.txt > both.txt",
+    )
+    assert results == [reply.result]
+    assert [(file.path, file.content) for file in reply.result.files] == [("both.txt", b"AB")]
+    assert reply.result.images[0].content.startswith(b"\x89PNG")
+    assert tool.with_session(lambda session: session.download("both.txt")) == b"AB"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("print(1)", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ('"print(1)"', "not a JSON object"),
+        ("{}", '"code" is missing'),
+        ({"code": ["1"]}, "not a string"),
+        ({"source": "1"}, "no argument 'source'"),
+        ('{"code": "\\ud800"}', "not Unicode"),
+        ({"code": "#" * (2 << 20)}, "code"),
+    ],
+    ids=range(8),
+)
+def test_malformed_arguments_come_back_as_text(make_tool, arguments, cause):
+    reply = make_tool().call(arguments)
+    assert reply.result is None
+    assert reply.text.startswith("Nothing ran: ")
+    assert cause in reply.text
+
+
+def test_real_newlines_in_the_json_are_forgiven(make_tool):
+    assert make_tool().call('{"code": "x = 1\nx + 1"}').text == "2\n"
+
+
+def test_the_applications_own_mistake_is_raised(make_tool):
+    with pytest.raises(BadRequestError, match="timeout"):
+        run(make_tool(limits=Limits(timeout=10**7)), "1")
+    with pytest.raises(BadRequestError, match="path"):
+        run(make_tool(files={"../up.txt": b""}), "1")
+
+
+def test_a_lost_session_is_replaced_with_its_inputs(make_tool, client, tmp_path):
+    (tmp_path / "a.txt").write_text("A")
+    tool = make_tool(files={"a.txt": tmp_path / "a.txt", "b.txt": io.BytesIO(b"B")})
+    tool.upload(b"C", "c.txt")
+    (tmp_path / "a.txt").unlink()
+    run(tool, "x = 1")
+    client.attach(session_id(tool)).close()
+
+    notice, output = run(tool, "!cat *.txt\n'x' in dir()").text.split("\n", 1)
+    assert "variables, imports and files are gone" in notice
+    assert '"a.txt", "b.txt", "c.txt"' in notice
+    assert output.split() == ["ABC", "False"]
+    assert run(tool, "1").text == "1\n"
+
+
+def test_a_loss_that_an_upload_finds_is_still_told(make_tool, client):
+    tool = make_tool()
+    client.attach(session_id(tool)).close()
+    tool.upload(b"A", "a.txt")
+    assert "are gone" in run(tool, "1").text
+
+
+def test_code_whose_sandbox_failed_is_not_run_again(make_tool):
+    with start_server() as server, Client(server.address) as client, ThreadPoolExecutor() as pool:
+        tool = make_tool(server.address, files={"a.txt": b"A"})
+        session = client.attach(session_id(tool))
+        reply = pool.submit(run, tool, BUSY)
+        wait_until_busy(session)
+        for jail in psutil.Process(server.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                jail.kill()
+        assert "not run again" in reply.result().text
+        assert "are gone" in reply.result().text
+        assert run(tool, "import os; os.listdir()").text == "['a.txt']\n"
+        tool.close()
+
+
+def test_closing_ends_the_session_and_its_running_code(make_tool, client):
+    tool = make_tool()
+    session = client.attach(session_id(tool))
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(run, tool, BUSY)
+        wait_until_busy(session)
+        tool.close()
+        assert reply.result().result.status == "interrupted"
+    with pytest.raises(SessionNotFoundError):
+        client.attach(session.id)
+    with pytest.raises(RuntimeError, match="closed"):
+        run(tool, "1")
+
+
+def test_parallel_tasks_run_in_order(server):
+    async def main():
+        async with AsyncClient(server.address) as client, AsyncCodeTool(client) as tool:
+            codes = ["seen = []", *(f"seen.append({n})" for n in range(10)), "seen"]
+            return await asyncio.gather(*map(tool.function, codes))
+
+    assert asyncio.run(main())[-1] == f"{list(range(10))}\n"
+
+
+def test_parallel_threads_run_in_order(client):
+    with CodeTool(client) as tool, ThreadPoolExecutor(8) as pool:
+
+        def line_up(_session):
+            for number, code in enumerate(["seen = []", *(f"seen += [{n}]" for n in range(6))]):
+                pool.submit(tool.function, code)
+                while len(tool._queue._waiting) < number + 2:
+                    time.sleep(0.001)
+
+        tool.with_session(line_up)
+        assert tool.function("seen") == f"{list(range(6))}\n"
+
+
+def test_importing_the_package_loads_no_framework():
+    code = "import sys; from executor import *; import executor.cli.mcp; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "executor.client.tool" in modules
+    frameworks = "agents deepagents langchain langchain_core mcp mistralai pydantic_ai smolagents"
+    assert not set(frameworks.split()) & set(modules)

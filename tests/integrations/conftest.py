@@ -1,0 +1,47 @@
+import asyncio
+import inspect
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# Set before the SDKs are imported, so that none of them reports to its maker.
+os.environ |= {
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LANGCHAIN_TRACING_V2": "false",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+}
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_would(monkeypatch, tmp_path, server):
+    """The examples find the server and the `executor` command through the environment."""
+    monkeypatch.setenv("EXECUTOR_ADDRESS", server.address)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs async tests, langchain-tests' among them, which carry no plugin's mark."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects the inherited tests that a module lists in DESELECTED."""
+    unwanted = [
+        item
+        for item in items
+        if item.name in getattr(getattr(item, "module", None), "DESELECTED", ())
+    ]
+    config.hook.pytest_deselected(items=unwanted)
+    items[:] = [item for item in items if item not in unwanted]

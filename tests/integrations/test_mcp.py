@@ -1,0 +1,209 @@
+"""`executor mcp`, through the official client."""
+
+import asyncio
+import base64
+import json
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import httpx2
+import psutil
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from mistralai.extra.mcp.stdio import MCPClientSTDIO
+
+from examples import mcp_http_client
+from tests.integrations.script import PRIMES, ROOT, check
+from tests.support import start_server
+
+ADA, ADA_NEW, BOB = "ada-0123456789abcdef", "ada-fedcba9876543210", "bob-0123456789abcdef"
+PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.savefig('line.png')"
+
+
+def stdio(*flags):
+    address = os.environ["EXECUTOR_ADDRESS"]
+    return StdioServerParameters(command="executor", args=["mcp", "--address", address, *flags])
+
+
+@contextmanager
+def listening(address, **env):
+    command = ["executor", "mcp", "--http", "127.0.0.1:0", "--address", address]
+    env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stderr.readline().split()[-1]
+        finally:
+            process.terminate()
+            assert process.stderr.read() == ""
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def url(server):
+    with listening(server.address, EXECUTOR_TOKENS=f"ada:{ADA},ada:{ADA_NEW},bob:{BOB}") as url:
+        yield url
+
+
+@asynccontextmanager
+async def connect(url, token=ADA, mode="auto"):
+    async with (
+        httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60) as http,
+        Client(streamable_http_client(url, http_client=http), mode=mode) as mcp,
+    ):
+        yield mcp
+
+
+async def text(mcp, name="run_code", *, error=False, **arguments):
+    reply = await mcp.call_tool(name, arguments)
+    assert reply.is_error == error, reply
+    return "\n".join(block.text for block in reply.content)
+
+
+async def new_session(mcp, code):
+    return (await text(mcp, code=code)).rpartition("session: ")[2]
+
+
+async def test_the_configuration_starts_a_private_server_and_leaves_nothing():
+    config = json.loads((ROOT / "examples/mcp.json").read_text())["mcpServers"]["executor"]
+    before = set(psutil.Process().children())
+    async with Client(StdioServerParameters(**config)) as mcp:
+        tools = (await mcp.list_tools()).tools
+        assert [tool.name for tool in tools] == ["run_code", "upload_file", "download_file"]
+        assert "no network" in tools[0].description
+        check([await text(mcp, code=code) for code in (PRIMES, "sum(prime)", "sum(primes)")])
+        _, image = (await mcp.call_tool("run_code", {"code": PLOT})).content
+        assert base64.b64decode(image.data).startswith(b"\x89PNG")
+        (command,) = set(psutil.Process().children()) - before
+        started = command.children(recursive=True)
+    assert started
+    assert psutil.wait_procs(started, timeout=30)[1] == []
+
+
+async def test_files_go_in_and_out():
+    binary = base64.b64encode(bytes(range(256))).decode()
+    async with Client(stdio()) as mcp:
+        await text(mcp, "upload_file", path="año.json", content='{"é": 1}')
+        await text(mcp, "upload_file", path="a b.bin", content=binary, encoding="base64")
+        assert await text(mcp, "download_file", path="año.json") == '{"é": 1}'
+        reply = await mcp.call_tool("download_file", {"path": "a b.bin"})
+        assert reply.content[0].resource.blob == binary
+        await mcp.call_tool("run_code", {"code": f"{PLOT}\n!head -c 5M /dev/zero > large"})
+        reply = await mcp.call_tool("download_file", {"path": "line.png"})
+        assert reply.content[0].mime_type == "image/png"
+
+        for name, arguments, cause in [
+            ("download_file", {"path": "large"}, "over 4 MiB"),
+            ("download_file", {"path": "missing"}, "missing"),
+            ("upload_file", {"path": "a", "content": "?", "encoding": "base64"}, "base64"),
+            ("run_code", {"source": "1"}, "code: Field required"),
+            ("import_file", {"path": "a"}, "no tool"),
+        ]:
+            assert cause in await text(mcp, name, error=True, **arguments)
+
+
+async def test_only_the_named_folder_is_shared_and_nothing_is_overwritten(tmp_path):
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    (folder / "data.txt").write_text("mine")
+    (tmp_path / "secret").write_text("secret")
+    (folder / "link").symlink_to(tmp_path / "secret")
+    async with Client(stdio("--folder", str(folder))) as mcp:
+        for path in ("../secret", "link", str(tmp_path / "secret")):
+            assert "data.txt" in await text(mcp, "import_file", error=True, path=path)
+        await text(mcp, "import_file", path="data.txt")
+        await text(mcp, code="!echo ', changed' >> data.txt")
+        assert "data-2.txt" in await text(mcp, "export_file", path="/workspace/data.txt")
+        await text(mcp, "export_file", error=True, path="../missing")
+    assert sorted(path.name for path in folder.iterdir()) == ["data-2.txt", "data.txt", "link"]
+    assert (folder / "data.txt").read_text() == "mine"
+    assert (folder / "data-2.txt").read_text() == "mine, changed\n"
+
+
+async def test_text_only_suits_a_client_that_fails_on_images():
+    mcp = MCPClientSTDIO(stdio("--text-only"))
+    await mcp.initialize()
+    try:
+        assert "not attached" in (await mcp.execute_tool("run_code", {"code": PLOT}))[-1]["text"]
+        chunks = await mcp.execute_tool("download_file", {"path": "line.png"})
+        assert base64.b64decode(chunks[-1]["text"]).startswith(b"\x89PNG")
+    finally:
+        await mcp.aclose()
+
+
+async def test_a_cancelled_call_stops_its_code_and_keeps_the_variables(url):
+    loop = "x = 42\nwhile True: pass"
+    async with Client(stdio()) as local, connect(url) as remote:
+        for mcp, more in ((local, {}), (remote, {"session": await new_session(remote, "x = 42")})):
+            await text(mcp, code="x = 42", **more)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(text(mcp, code=loop, **more), 0.5)
+            # Far below the code's own limit, so only a stopped loop lets this answer.
+            assert (await asyncio.wait_for(text(mcp, code="x", **more), 50)).startswith("42")
+
+
+async def test_the_http_recipe(url, monkeypatch, capsys):
+    monkeypatch.setenv("EXECUTOR_TOKEN", ADA)
+    await mcp_http_client.main(url)
+    assert capsys.readouterr().out.strip() == "42"
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_state_follows_the_handle_and_not_the_connection(url, mode):
+    async with connect(url, mode=mode) as mcp:
+        assert "session" in (await mcp.list_tools()).tools[0].input_schema["properties"]
+        session = await new_session(mcp, PRIMES)
+        assert "NameError" in await text(mcp, code="primes")
+    async with connect(url, ADA_NEW, mode) as mcp:
+        check([await text(mcp, code=c, session=session) for c in ("", "sum(prime)", "sum(primes)")])
+        await text(mcp, "upload_file", path="a", content="A", session=session)
+        assert (await text(mcp, "download_file", path="a", session=session)).startswith("A\n")
+        await text(mcp, "end_session", session=session)
+        assert "has ended" in await text(mcp, error=True, code="1", session=session)
+
+
+async def test_a_handle_answers_only_to_its_owner(url):
+    async with connect(url) as ada, connect(url, BOB) as bob:
+        session = await new_session(ada, "x = 42")
+        assert "unknown" in await text(bob, error=True, code="x", session=session)
+        assert "unknown" in await text(bob, "end_session", error=True, session=session)
+        assert "unknown" in await text(ada, error=True, code="x", session="default")
+        assert (await text(ada, code="x", session=session)).startswith("42")
+
+
+def test_http_needs_a_token(url):
+    assert httpx2.post(url, json={}).status_code == 401
+    assert httpx2.post(url, json={}, headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_a_web_page_cannot_call_loopback(server):
+    with listening(server.address) as url:
+        assert httpx2.post(url, json={}, headers={"Origin": "null"}).status_code == 403
+        assert httpx2.post(url, json={}, headers={"Host": "page.example"}).status_code == 403
+        assert httpx2.post(url, data={"form": "1"}).status_code == 415
+
+
+async def test_stopping_ends_the_sessions():
+    with start_server("--max-sessions", "1") as server:
+        for _ in range(2):
+            with listening(server.address) as url:
+                async with connect(url) as mcp:
+                    assert await new_session(mcp, "1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--http", "0.0.0.0:0"], "--allow-unauthenticated"),
+        (["--http", "8000"], "HOST:PORT"),
+        (["--http", "127.0.0.1:0", "--tokens-file", "missing"], "cannot read"),
+        (["--http", "127.0.0.1:0", "--folder", "."], "every caller would share"),
+    ],
+)
+def test_unsafe_settings_are_refused(flags, cause):
+    ended = subprocess.run(["executor", "mcp", *flags], capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 2
+    assert cause in ended.stderr

@@ -1,0 +1,200 @@
+"""The real mistralai SDK, with a mock transport in place of Mistral's service."""
+
+import json
+
+import httpx2
+import pytest
+from mistralai.client import Mistral, errors
+from mistralai.extra.run.context import RunContext
+
+from examples import mistral_agent
+from executor import AsyncClient, AsyncCodeTool, CodeTool
+from executor.integrations.mistral import Conversation
+from tests.integrations.script import PRIMES, check
+
+FIBONACCI = """\
+def fibonacci(n):
+    values = [0, 1]
+    while len(values) < n:
+        values.append(values[-1] + values[-2])
+    return values
+
+first = fibonacci(20)
+first"""
+USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
+
+
+def call(code=None, **fields):
+    return {"name": "run_code", "arguments": json.dumps({"code": code})} | fields
+
+
+class Service:
+    """Answers each conversation request with the next list of words and calls, or a status."""
+
+    def __init__(self, *responses):
+        self._responses = list(responses)
+        self.requests = []
+        transport = httpx2.MockTransport(self._answer)
+        self.sdk = Mistral(
+            api_key="unused",
+            client=httpx2.Client(transport=transport),
+            async_client=httpx2.AsyncClient(transport=transport),
+        )
+
+    @property
+    def results(self):
+        inputs = [entry for request in self.requests for entry in request["inputs"]]
+        return [entry["result"] for entry in inputs if entry["type"] == "function.result"]
+
+    def _answer(self, request):
+        body = json.loads(request.content)
+        if request.url.path == "/v1/agents":
+            self.agent = body
+            now = "2026-01-02T03:04:05Z"
+            stored = {"id": "ag_1", "version": 0, "versions": [0], "deployment_chat": False}
+            times = {"created_at": now, "updated_at": now, "source": "api"}
+            return httpx2.Response(200, json=body | stored | times)
+        assert request.url.path == "/v1/conversations" + ("/conv_1" if self.requests else "")
+        outputs = self._responses.pop(0)
+        if isinstance(outputs, int):
+            return httpx2.Response(outputs, json={"message": "refused"})
+        self.requests.append(body)
+        entries = [self._entry(index, output) for index, output in enumerate(outputs)]
+        if not body["stream"]:
+            reply = {"conversation_id": "conv_1", "outputs": entries, "usage": USAGE}
+            return httpx2.Response(200, json=reply)
+        text = "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in _events(entries))
+        return httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
+
+    def _entry(self, index, output):
+        name = f"{len(self.requests)}_{index}"
+        if isinstance(output, str):
+            return {"type": "message.output", "id": f"msg_{name}", "content": output}
+        return {"type": "function.call", "id": f"fc_{name}", "tool_call_id": name} | output
+
+
+def _events(entries):
+    yield {"type": "conversation.response.started", "conversation_id": "conv_1"}
+    for index, entry in enumerate(entries):
+        if entry["type"] == "conversation.response.error":
+            yield entry
+            return
+        key = "content" if "content" in entry else "arguments"
+        for part in (entry[key][:4], entry[key][4:]):
+            yield entry | {"type": f"{entry['type']}.delta", "output_index": index, key: part}
+    yield {"type": "conversation.response.done", "usage": USAGE}
+
+
+@pytest.fixture
+def tool(client):
+    with CodeTool(client) as tool:
+        yield tool
+
+
+@pytest.fixture(params=["send", "stream"])
+def say(request):
+    """Sends inputs either way, and returns the types of what came back."""
+    if request.param == "send":
+        return lambda talk, inputs: [output.type for output in talk.send(inputs).outputs]
+    return lambda talk, inputs: [event.event for event in talk.stream(inputs)]
+
+
+def test_the_fibonacci_recipe(capsys):
+    service = Service(
+        ["I will run it.", call(FIBONACCI)],
+        ["Here they are."],
+        [call("sum(frist)")],
+        [call("sum(first)")],
+        ["It is 10945."],
+    )
+    mistral_agent.main(service.sdk)
+
+    assert service.agent["tools"][0]["function"]["name"] == "run_code"
+    assert service.requests[0]["agent_id"] == "ag_1"
+    printed = capsys.readouterr().out
+    response, end = json.JSONDecoder().raw_decode(printed)
+    types = [output["type"] for output in response["outputs"]]
+    assert types == ["message.output", "tool.execution", "message.output"]
+    entry = response["outputs"][1]
+    assert (entry["name"], entry["info"]["code"]) == ("code_interpreter", FIBONACCI)
+    assert entry["id"].startswith("tool_exec_")
+    assert entry["info"]["code_output"].endswith(" 2584,\n 4181]\n")
+    assert response["usage"]["total_tokens"] == 10
+    assert printed[end:].split() == [
+        "conversation.response.started",
+        *["tool.execution.started", "tool.execution.done"] * 2,
+        *["message.output.delta"] * 2,
+        "conversation.response.done",
+    ]
+    values, error, total = service.results
+    assert (values, total) == (entry["info"]["code_output"], "10945\n")
+    assert "NameError" in error
+
+
+def test_a_stream_reads_as_one_response(tool):
+    service = Service(["First.", call("x = 6"), call("x * 7")], ["Last."])
+    events = [event.data for event in Conversation(service.sdk, tool, model="m").stream("Go.")]
+    assert service.requests[0]["tools"][0]["function"]["name"] == "run_code"
+    assert [event.output_index for event in events[1:-1]] == [0, 0, 1, 1, 2, 2, 3, 3]
+    started, done = events[5:7]
+    assert started.id == done.id
+    assert json.loads(started.arguments) == {"code": "x * 7"}
+    assert done.info["code_output"] == "42\n"
+    assert events[-1].usage.total_tokens == 10
+
+
+def test_a_stream_that_fails_runs_nothing(tool):
+    failure = {"type": "conversation.response.error", "message": "overloaded", "code": 3000}
+    service = Service([call("x = 1"), failure])
+    events = list(Conversation(service.sdk, tool, model="m").stream("Go."))
+    assert events[-1].data.message == "overloaded"
+    assert "NameError" in tool.function("x")
+
+
+def test_malformed_arguments_reach_the_model(tool, say):
+    service = Service([call(arguments="print(1)")], ["Sorry."])
+    say(Conversation(service.sdk, tool, model="m"), "Go.")
+    assert "not valid JSON" in service.results[0]
+
+
+def test_the_application_answers_its_own_functions(tool, say):
+    service = Service([call(name="weather"), call("6 * 7")], ["Sunny, and 42."])
+    conversation = Conversation(service.sdk, tool, model="m")
+    assert any(kind.startswith("function.call") for kind in say(conversation, "Go."))
+    say(conversation, [{"type": "function.result", "tool_call_id": "1_0", "result": "sunny"}])
+    assert service.results == ["42\n", "sunny"]
+
+
+def test_a_call_that_awaits_consent_is_not_run(tool, say):
+    service = Service([call("x = 1", confirmation_status="pending")])
+    types = say(Conversation(service.sdk, tool, model="m"), "Go.")
+    assert any(kind.startswith("function.call") for kind in types)
+    assert "NameError" in tool.function("x")
+
+
+def test_a_result_outlasts_a_failed_request(tool, say):
+    service = Service([call("6 * 7")], 429, ["42."])
+    conversation = Conversation(service.sdk, tool, model="m")
+    with pytest.raises(errors.SDKError):
+        say(conversation, "Go.")
+    say(conversation, [])
+    assert service.results == ["42\n"]
+
+
+def test_a_model_that_never_stops_is_stopped(tool, say):
+    service = Service(*[[call("1")]] * 3)
+    with pytest.raises(RuntimeError, match="max_rounds=2"):
+        say(Conversation(service.sdk, tool, model="m", max_rounds=2), "Go.")
+    assert len(service.requests) == 2
+
+
+async def test_the_sdks_own_run_loop_takes_the_function():
+    service = Service(
+        [call(PRIMES)], ["Found."], [call("sum(prime)"), call("sum(primes)")], ["Ok."]
+    )
+    async with AsyncClient() as client, AsyncCodeTool(client) as tool, RunContext(model="m") as run:
+        run.register_func(tool.function)
+        for question in ("Find them.", "Sum them."):
+            await service.sdk.beta.conversations.run_async(run, question)
+        assert service.requests[0]["tools"][0]["function"]["description"] == tool.description
+    check(service.results)
