@@ -81,6 +81,9 @@ def command(
     options = Options(text_only=text_only, folder=folder)
 
     async def over_stdio() -> None:
+        # The SDK's read of stdin cannot be cancelled, so Ctrl-C would hang. Let it end the process:
+        # a private server follows, and a named server's session expires.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         async with _client(connection) as client:
             await serve_stdio(client, options)
 

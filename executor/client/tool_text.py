@@ -55,7 +55,7 @@ def describe(info: ServerInfo, limits: Limits | None) -> str:
 
 
 def _packages(packages: Mapping[str, str]) -> str:
-    names = list(packages)
+    names = sorted(packages, key=str.lower)
     if len(names) > _MAX_PACKAGES:
         well_known = _WELL_KNOWN.split()
         names = [name for name in names if name.lower().replace("_", "-") in well_known]

@@ -1,6 +1,7 @@
 """A smolagents executor that runs a `CodeAgent`'s code in a session."""
 
 from collections.abc import Callable
+from json import JSONDecodeError
 from typing import Any
 
 from smolagents.local_python_executor import CodeOutput, InterpreterError
@@ -11,6 +12,7 @@ from smolagents.utils import truncate_content
 
 from executor.client import Result, Session
 
+_TOO_LARGE = "The final answer is too large. Save it to a file, and answer with the file's name."
 _STATE_LOST = (
     "[The interpreter was replaced: your earlier variables are gone, the files are not.]\n"
 )
@@ -48,7 +50,10 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
 
         logs = notice + truncate_content(result.stdout + result.stderr)
         if result.error and result.error.name == self.FINAL_ANSWER_EXCEPTION:
-            answer = self._deserialize_final_answer(result.error.message, allow_pickle=False)
+            try:
+                answer = self._deserialize_final_answer(result.error.message, allow_pickle=False)
+            except JSONDecodeError:  # The server's mark for a dropped middle is never valid JSON.
+                raise InterpreterError(_TOO_LARGE) from None
             return CodeOutput(output=answer, logs=logs, is_final_answer=True)
         if not result.ok:
             # This step's own loss is in its output already.

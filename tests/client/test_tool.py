@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -21,7 +20,7 @@ from executor import (
     Limits,
     SessionNotFoundError,
 )
-from tests.support import start_server
+from tests.support import start_server, wait_until
 
 BUSY = "open('running', 'w').close(); import time; time.sleep(200)"
 
@@ -74,8 +73,7 @@ def session_id(tool):
 
 
 def wait_until_busy(session):
-    while "running" not in [file.path for file in session.list_files()]:
-        time.sleep(0.01)
+    wait_until(lambda: "running" in [file.path for file in session.list_files()])
 
 
 def test_a_conversation_keeps_its_variables_to_itself(make_tool):
@@ -172,7 +170,7 @@ def test_code_whose_sandbox_failed_is_not_run_again(make_tool):
         session = client.attach(session_id(tool))
         reply = pool.submit(run, tool, BUSY)
         wait_until_busy(session)
-        for jail in psutil.Process(server.process.pid).children(recursive=True):
+        for jail in server.descendants():
             with suppress(psutil.NoSuchProcess):
                 jail.kill()
         assert "not run again" in reply.result().text
@@ -210,8 +208,7 @@ def test_parallel_threads_run_in_order(client):
         def line_up(_session):
             for number, code in enumerate(["seen = []", *(f"seen += [{n}]" for n in range(6))]):
                 pool.submit(tool.function, code)
-                while len(tool._queue._waiting) < number + 2:
-                    time.sleep(0.001)
+                wait_until(lambda count=number + 2: len(tool._queue._waiting) == count)
 
         tool.with_session(line_up)
         assert tool.function("seen") == f"{list(range(6))}\n"

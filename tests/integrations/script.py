@@ -1,9 +1,5 @@
 """The conversation that every scripted model has."""
 
-from pathlib import Path
-
-ROOT = Path(__file__).parents[2]
-
 PRIMES = "primes = [n for n in range(2, 50) if all(n % d for d in range(2, n))]"
 # Two turns, each of code to run and then words. The second needs the first's variable.
 STEPS = [{"code": PRIMES}, "Found them.", {"code": "sum(prime)"}, {"code": "sum(primes)"}, "Done."]

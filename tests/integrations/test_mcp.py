@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
@@ -17,8 +18,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mistralai.extra.mcp.stdio import MCPClientSTDIO
 
 from examples import mcp_http_client
-from tests.integrations.script import PRIMES, ROOT, check
-from tests.support import start_server
+from tests.integrations.script import PRIMES, check
+from tests.support import ROOT, start_server
 
 ADA, ADA_NEW, BOB = "ada-0123456789abcdef", "ada-fedcba9876543210", "bob-0123456789abcdef"
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.savefig('line.png')"
@@ -81,6 +82,15 @@ async def test_the_configuration_starts_a_private_server_and_leaves_nothing():
         started = command.children(recursive=True)
     assert started
     assert psutil.wait_procs(started, timeout=30)[1] == []
+
+
+def test_ctrl_c_ends_it_while_stdin_is_open():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["executor", "mcp"], bufsize=0, **pipes) as process:
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        assert json.loads(process.stdout.readline())["id"] == 1
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
 
 
 async def test_files_go_in_and_out():

@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from tests.integrations.script import ROOT
-from tests.support import start_server
+from tests.support import ROOT, start_server
 
 TOKEN = "0123456789abcdef"
 
@@ -20,7 +19,7 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def guarded_server():
-    with start_server("--listen", "127.0.0.1:0", env={"EXECUTOR_TOKENS": f"ada:{TOKEN}"}) as server:
+    with start_server(env={"EXECUTOR_TOKENS": f"ada:{TOKEN}"}) as server:
         yield server
 
 
@@ -33,8 +32,8 @@ def with_token(guarded_server, monkeypatch, as_a_user_would):
 def test_grpcurl(with_token):
     printed = run(ROOT / "examples/grpcurl.sh")
     _, error, answer = map(json.loads, re.findall(r"^\{$.*?^\}$", printed, re.M | re.S))
-    assert "ZeroDivisionError" in error["codeOutput"]
-    assert answer["codeOutput"] == "42\n"
+    assert "ZeroDivisionError" in error["code_output"]
+    assert answer["code_output"] == "42\n"
 
 
 def test_node(with_token, tmp_path):

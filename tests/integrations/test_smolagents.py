@@ -48,11 +48,19 @@ def test_the_model_sees_output_and_the_application_sees_plots(session):
 
 
 def test_large_values_go_in_and_come_back_whole(session):
-    agent = make_agent(session, "final_answer({'all': numbers * 2, 'text': 'é\\n' * 50_000})")
+    agent = make_agent(
+        session, "final_answer({'some': numbers[:30_000] * 2, 'text': 'é\\n' * 50_000})"
+    )
     numbers = numpy.arange(200_000)
     answer = agent.run("Go.", additional_args={"numbers": numbers})
     assert answer["text"] == "é\n" * 50_000
-    assert (answer["all"] == numbers * 2).all()
+    assert (answer["some"] == numbers[:30_000] * 2).all()
+
+
+def test_an_answer_past_the_output_limit_is_refused_and_not_cut(session):
+    agent = make_agent(session, "final_answer('x' * (2 << 20))", "final_answer('short')")
+    assert agent.run("Go.") == "short"
+    assert "too large" in agent.model.seen
 
 
 def test_tools_and_variables_outlast_a_crash(session):

@@ -1,5 +1,6 @@
 """Serves the tools over stdio, with one session, or over HTTP, with one for each handle."""
 
+import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -84,7 +85,9 @@ async def serve_http(
         )
         guarded = Guard(app, tokens=tokens, address=address)
         config = uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=5)
-        await uvicorn.Server(config).serve([listener])
+        # uvicorn raises its signal again as it ends. In a task of its own, the cancellation that
+        # follows lands here, and not in the closing of the sessions.
+        await asyncio.create_task(uvicorn.Server(config).serve([listener]))
 
 
 def _server(definitions: list[types.Tool], handle: Handler) -> Server[Any]:
