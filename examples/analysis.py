@@ -13,7 +13,7 @@ from executor import Client
 LOOK = """\
 import pandas as pd
 
-sales = pd.read_excel("sales.xlsx")
+sales = pd.read_excel("sales.xlsx", engine="calamine")
 sales.head()"""
 
 # The sheet has no such column. The model reads the error, and `sales` is still there.

@@ -1,6 +1,5 @@
 """`executor health`."""
 
-
 import click
 import grpc
 

@@ -1,6 +1,7 @@
 """`executor run`."""
 
 import importlib.util
+import io
 import json
 import sys
 import threading
@@ -56,7 +57,7 @@ def command(
         raise click.UsageError("give either FILE or -c, not both")
     if code is None and not source and sys.stdin.isatty():
         raise click.UsageError("give FILE or -c CODE, or pipe code in. For a prompt: executor repl")
-    language = language or ("bash" if source and source.name.endswith(".sh") else "python")
+    language = language or ("bash" if source and source.name.lower().endswith(".sh") else "python")
     if code is None:
         code = _decode(source or sys.stdin.buffer, language)
     call = RunOptions(language=language, script=script, files=files, env=env, limits=limits)
@@ -85,7 +86,7 @@ def _decode(source: BinaryIO, language: str) -> str:
     try:
         if language.lower() == "python":
             return importlib.util.decode_source(data)
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise Failure(f"cannot read {source.name} ({error}): save it as UTF-8") from None
 

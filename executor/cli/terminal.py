@@ -38,14 +38,17 @@ def show(events: Iterable[Event], *, script: bool = False, end_line: bool = Fals
     # A last value with a rich form, such as a table, has come as a display already.
     if event.result is not None and event.result not in [shown.text for shown in event.displays]:
         streams.line("stdout", event.result)
-    if event.error and not script:
+    # A script's traceback is on its stderr already, unless that was cut short.
+    if event.error and (not script or event.truncated):
+        streams.end_line()
         streams.line("stderr", event.error.traceback.rstrip("\n"))
     if ending := _ENDINGS.get(event.status):
         streams.end_line()
         note(f"{ending}, exit code {event.exit_code}")
     if event.response.stdout_truncated:
         streams.end_line()
-        note("stdout was cut short at its limit (--max-output)")
+        note("stdout was cut short at its limit (--max-output). It ended with:")
+        streams.line("stderr", "\n".join(event.stdout[-1000:].splitlines()[-5:]))
     elif event.truncated and all(file.content is not None for file in event.files):
         streams.end_line()
         note("some output was left out to stay within a limit (--max-output)")

@@ -207,16 +207,17 @@ class AsyncSession:
         """Write a local path, bytes or a binary file to the workspace. See `Session.upload`."""
         client = self._client
 
-        async def messages() -> AsyncIterator[pb.UploadFileRequest]:
-            pending = upload.messages()
-            while (message := await asyncio.to_thread(next, pending, None)) is not None:
-                yield message
-
         async def send() -> pb.UploadFileResponse:
-            try:
-                return await client._stub.UploadFile(messages(), metadata=client._metadata)
-            finally:
-                upload.check()
+            # On a blocking channel, because when a write fails grpc.aio now and then reports an
+            # internal error in place of the server's refusal or the broken connection.
+            with client._endpoint.channel() as channel:
+                method = ExecutorServiceStub(channel).UploadFile
+                call = method.future(upload.messages(), metadata=client._metadata)
+                try:
+                    return await asyncio.to_thread(call.result)
+                finally:
+                    call.cancel()
+                    upload.check()
 
         with await asyncio.to_thread(Upload, self.id, source, path, progress) as upload:
             return File.from_proto((await _retrying(send, client._retry(repeatable=True))).file)

@@ -25,9 +25,9 @@ def test_it_starts_a_private_server_when_none_is_named(cli, monkeypatch):
 
 def test_piped_input_and_variables_reach_the_code(cli, monkeypatch):
     monkeypatch.setenv("B", "b")
-    Path("job.sh").write_bytes(b'\xef\xbb\xbfread line\r\necho "$line $A $B"\r\n')
-    assert cli("run", "job.sh", "-e", "A=a=", "-e", "B", stdin="in\n").stdout == "in a= b\n"
-    assert cli("run", "-n", "job.sh", stdin="in\n").stdout == "  \n"
+    Path("job.SH").write_bytes(b'\xef\xbb\xbfread line\r\necho "$line $A $B"\r\n')
+    assert cli("run", "job.SH", "-e", "A=a=", "-e", "B", stdin="in\n").stdout == "in a= b\n"
+    assert cli("run", "-n", "job.SH", stdin="in\n").stdout == "  \n"
 
 
 @pytest.mark.parametrize("mode", [[], ["--script"]])
@@ -66,8 +66,8 @@ def test_a_table_is_shown_once(cli):
 def test_a_limit_is_explained(cli):
     done = cli("run", "-c", "while True: pass", "--timeout", "0.2")
     assert done.returncode == 130 and "time limit" in done.stderr
-    done = cli("run", "-c", "print('x' * 5000)", "--max-output", "1KiB")
-    assert done.returncode == 0 and "--max-output" in done.stderr
+    done = cli("run", "-c", "print('x' * 5000); print('end')", "--max-output", "1KiB")
+    assert done.returncode == 0 and "--max-output" in done.stderr and done.stderr.endswith("end\n")
 
 
 def test_plots_and_files_are_saved_without_overwriting(cli):

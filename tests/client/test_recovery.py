@@ -155,6 +155,24 @@ def test_cancelling_a_task_stops_its_code_only(server, session):
     assert session.run("x").result == "1"
 
 
+def test_a_cancelled_upload_leaves_no_file(server, session):
+    async def main():
+        def cancel(done, total):
+            loop.call_soon_threadsafe(upload.cancel)
+            ended.wait()
+
+        loop, ended = asyncio.get_running_loop(), threading.Event()
+        async with AsyncClient(server.address) as client:
+            attached = await client.attach(session.id)
+            upload = asyncio.create_task(attached.upload(bytes(3 << 20), "file", progress=cancel))
+            await asyncio.wait([upload])
+            ended.set()
+            assert upload.cancelled()
+
+    asyncio.run(main())
+    assert session.list_files() == []
+
+
 def test_an_anyio_cancel_scope_stops_the_code(server, session):
     async def main():
         async with AsyncClient(server.address) as client, anyio.create_task_group() as group:
