@@ -10,6 +10,7 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import logging
 import os
 import re
 import secrets
@@ -28,6 +29,7 @@ _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
 _PERIOD_US = 100_000
 _NAME = re.compile("executor-[0-9a-f]{16}")
+_log = logging.getLogger(__name__)
 
 
 class NoCgroupError(Exception):
@@ -145,7 +147,13 @@ class _V1(_Cgroup):
             self._write("memory.kmem.tcp.limit_in_bytes", size // 8)
 
     def _limit_cpu(self, quota_us: int) -> None:
-        self._write("cpu.cfs_quota_us", quota_us)
+        try:
+            self._write("cpu.cfs_quota_us", quota_us)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # v1 refuses a quota above an ancestor's, which a container cannot see. That one holds.
+            self._write("cpu.cfs_quota_us", -1)
 
 
 class _V2(_Cgroup):
@@ -210,18 +218,18 @@ class Cgroups:
                 self._undo.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if tree.exists():  # or a server that starts now took it for abandoned
-                self._undo.callback(_remove_tree, tree)
+                self._undo.callback(_remove_or_leave, tree)
                 return
 
     def _make_v2(self, own: Path, name: str) -> _Cgroup:
-        missing = set(_V2_CONTROLLERS) - set((own / "cgroup.controllers").read_text().split())
-        if missing:
-            raise NoCgroupError(f"{own} lacks the controllers {', '.join(sorted(missing))}")
+        must_move = bool(_missing_from(own / "cgroup.subtree_control"))
+        if must_move and (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
+            raise NoCgroupError(f"the server shares {own} with other processes")
+        if missing := _missing_from(own / "cgroup.controllers"):
+            raise NoCgroupError(f"{own} lacks the controllers {', '.join(missing)}")
         tree = own / name
         self._claim(tree)
-        if set(_V2_CONTROLLERS) - set((own / "cgroup.subtree_control").read_text().split()):
-            if (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
-                raise NoCgroupError(f"the server shares {own} with other processes")
+        if must_move:
             (tree / "server").mkdir()
             _write(tree / "server/cgroup.procs", 0)
             self._undo.callback(_write, own / "cgroup.procs", 0)
@@ -233,8 +241,14 @@ class Cgroups:
 
     def _enable_controllers(self, folder: Path) -> None:
         control = folder / "cgroup.subtree_control"
-        _write(control, " ".join(f"+{name}" for name in _V2_CONTROLLERS))
-        self._undo.callback(_write, control, " ".join(f"-{name}" for name in _V2_CONTROLLERS))
+        missing = _missing_from(control)
+        _write(control, " ".join(f"+{name}" for name in missing))
+        self._undo.callback(_write, control, " ".join(f"-{name}" for name in missing))
+
+
+def _missing_from(listing: Path) -> list[str]:
+    listed = listing.read_text().split()
+    return [name for name in _V2_CONTROLLERS if name not in listed]
 
 
 def _write(path: str | Path, value: object) -> None:
@@ -261,9 +275,14 @@ def _remove(folder: str) -> None:
             time.sleep(pause)
 
 
-def _remove_tree(tree: Path) -> None:
+def _remove_or_leave(tree: Path) -> None:
+    """Another's process may be in it: `docker exec` puts its own beside the server."""
     for folder, _, _ in os.walk(tree, topdown=False):
-        _remove(folder)
+        try:
+            _remove(folder)
+        except OSError as error:
+            _log.warning("left a cgroup", extra={"cgroup": folder, "cause": error.strerror})
+            return
 
 
 def _remove_if_abandoned(tree: Path) -> None:
@@ -271,6 +290,6 @@ def _remove_if_abandoned(tree: Path) -> None:
         lock = os.open(tree, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove_tree(tree)
+            _remove_or_leave(tree)
         finally:
             os.close(lock)

@@ -50,7 +50,15 @@ def measure() -> Machine:
             share = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
             if len(share) == 2:
                 cores.append(share[0] / share[1])
+        memory += _inherited_memory_limit(own)
     return Machine(min(memory), min(cores), min(pids))
+
+
+def _inherited_memory_limit(folder: Path) -> list[int]:
+    """v1 tells the lowest limit of all ancestors, also of those that a container cannot see."""
+    stat = folder / "memory.stat"
+    text = stat.read_text() if os.access(stat, os.R_OK) else ""
+    return [int(limit) for limit in re.findall(r"hierarchical_memory_limit (\d+)", text)]
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
