@@ -6,22 +6,28 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 _OLDEST_KERNEL = (5, 14)
-_TRY_USER_NAMESPACE = "import ctypes; raise SystemExit(ctypes.CDLL(None).unshare(0x10000000))"
+_LABEL = "/proc/self/attr/apparmor/current"
+_SHIPPED_LABEL = "nsjail-executor (enforce)"
+_TRY_USER_NAMESPACE = f"""
+import ctypes
+if ctypes.CDLL(None).unshare(0x10000000) == 0:
+    print("made", flush=True)
+    print(open({_LABEL!r}).read())
+"""
 _SEE_DOCS = "In a container, use the profiles in deploy/profiles (see docs/deploy.md)."
 
 
 def explain(failure: str, nsjail: Path, *, own_proc: bool) -> str:
-    """Puts the likeliest cause in front of what nsjail or the seal said."""
-    checks: list[Callable[[], str | None]] = [kernel, user_namespaces, lambda: apparmor(nsjail)]
+    """Puts the likely causes in front of what nsjail or the seal said."""
+    signs = [kernel(), processor(), user_namespaces(), apparmor(nsjail)]
     if own_proc:
-        checks.append(masked_proc)
-    checks.append(outer_seccomp)
-    cause = next(filter(None, (check() for check in checks)), None)
-    return "\n".join(filter(None, ["Cannot make a sandbox.", cause, f"What failed: {failure}"]))
+        signs.append(masked_proc())
+    # Nearly every container has a filter, so it is blamed only when nothing else is.
+    causes = signs if any(signs) else [outer_seccomp()]
+    return "\n".join(filter(None, ["Cannot make a sandbox.", *causes, f"What failed: {failure}"]))
 
 
 def kernel() -> str | None:
@@ -31,38 +37,49 @@ def kernel() -> str | None:
     return None
 
 
+def processor() -> str | None:
+    if platform.machine() == "x86_64" and "sse4_2" not in _read("/proc/cpuinfo").split():
+        return (
+            "The bundled nsjail needs an x86-64-v2 processor. In a virtual machine, choose the CPU"
+            " type `host`. Otherwise build nsjail here, and name it with --nsjail."
+        )
+    return None
+
+
 def user_namespaces() -> str | None:
     if _read("/proc/sys/user/max_user_namespaces") == "0":
         return _turned_off("user.max_user_namespaces=63000")
     if _read("/proc/sys/kernel/unprivileged_userns_clone") == "0" and os.geteuid() != 0:
         return _turned_off("kernel.unprivileged_userns_clone=1")
-    trial = subprocess.run([sys.executable, "-I", "-S", "-c", _TRY_USER_NAMESPACE], check=False)
-    if trial.returncode != 0 and not _apparmor_restricts():
+    if not _try_user_namespace() and not _apparmor_restricts():
         return f"This process is not allowed to make a user namespace. {_SEE_DOCS}"
     return None
 
 
 def apparmor(nsjail: Path) -> str | None:
-    label = _read("/proc/self/attr/apparmor/current")
-    if label.endswith("(enforce)"):
+    label = _read(_LABEL)
+    if label.endswith("(enforce)") and label != _SHIPPED_LABEL:
         return f"The AppArmor profile {label} may forbid mounts. {_SEE_DOCS}"
-    if not _apparmor_restricts():
+    if label == _SHIPPED_LABEL or _profile_file(nsjail).exists() or not _apparmor_restricts():
         return None
-    # Named for the path, since each environment has an nsjail of its own.
-    name = "executor" + re.sub(r"\W+", "-", str(nsjail), flags=re.ASCII)[-200:]
-    path = re.sub(r'([][*?{}^"\\])', r"\\\1", str(nsjail))
-    profile = f'abi <abi/4.0>, profile {name} "{path}" flags=(unconfined) {{ userns, }}'
     return (
         "AppArmor restricts user namespaces here, as Ubuntu 24.04 and later do by default."
-        " Allow them for nsjail with:\n"
-        f"  echo {shlex.quote(profile)} | sudo tee /etc/apparmor.d/{name}"
-        f" && sudo apparmor_parser -r /etc/apparmor.d/{name}"
+        f" Allow them for nsjail with:\n  {apparmor_remedy(nsjail)}"
     )
+
+
+def apparmor_remedy(nsjail: Path) -> str:
+    """A command that loads a profile for nsjail. The template inherits it, and needs it too."""
+    file = _profile_file(nsjail)
+    # AppArmor matches the real path, and reads it as a pattern.
+    path = re.sub(r'([][*?{}^"\\])', r"\\\1", str(nsjail.resolve()))
+    profile = f'abi <abi/4.0>, profile {file.name} "{path}" flags=(unconfined) {{ userns, }}'
+    return f"echo {shlex.quote(profile)} | sudo tee {file} && sudo apparmor_parser -r {file}"
 
 
 def masked_proc() -> str | None:
     targets = [line.split()[4] for line in _read("/proc/self/mountinfo").splitlines()]
-    masks = [path for path in targets if re.match("/proc/(?!sys/fs/binfmt_misc|fs/nfsd)", path)]
+    masks = [path for path in targets if re.match("/proc/(?!sys/fs/binfmt_misc|fs/nfsd|xen)", path)]
     if not masks:
         return None
     return (
@@ -78,9 +95,23 @@ def outer_seccomp() -> str | None:
     return None
 
 
+def _profile_file(nsjail: Path) -> Path:
+    """Named for the path, since each environment has an nsjail of its own."""
+    name = re.sub(r"\W+", "-", str(nsjail.resolve()), flags=re.ASCII)[-200:]
+    return Path(f"/etc/apparmor.d/executor{name}")
+
+
+def _try_user_namespace() -> str:
+    """Empty if none can be made. Otherwise it ends with the AppArmor label inside, if any."""
+    command = [sys.executable, "-I", "-S", "-c", _TRY_USER_NAMESPACE]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
 def _apparmor_restricts() -> bool:
-    restricted = _read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
-    return restricted and os.geteuid() != 0
+    if _read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1" and os.geteuid() != 0:
+        return True
+    # Where that setting cannot be read: Ubuntu grants the namespace, under a powerless profile.
+    return "unprivileged_userns (enforce)" in _try_user_namespace()
 
 
 def _turned_off(setting: str) -> str:

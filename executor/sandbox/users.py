@@ -11,6 +11,8 @@ TEMPLATE = 1000
 _COUNT = 16_384
 # Above what systemd and /etc/subuid hand out, and below the sign bit.
 _HIGHEST = 0x7800_0000
+# What it takes to map other ids, and root's own, into a user namespace.
+_CAPABILITY_BITS = {"CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_SETFCAP": 31}
 
 
 class Users:
@@ -32,6 +34,8 @@ class Users:
             self._free.append(uid)
 
     def nsjail_config(self) -> str:
+        if self.separate:
+            _check_capabilities()
         lines = []
         for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
             maps = [(TEMPLATE, own, 1)]
@@ -44,6 +48,15 @@ class Users:
                 for inside, outside, count in maps
             ]
         return "\n".join(lines)
+
+
+def _check_capabilities() -> None:
+    held = int(Path("/proc/self/status").read_text().partition("\nCapEff:")[2].split()[0], 16)
+    if missing := [name for name, bit in _CAPABILITY_BITS.items() if not held >> bit & 1]:
+        raise HostError(
+            f"The server runs as root without {', '.join(missing)}, so sandboxes cannot get users"
+            " of their own. Run it as a user other than root."
+        )
 
 
 def _first_unused(kind: str) -> int:
