@@ -36,7 +36,8 @@ _CORES = os.cpu_count() or 1
 
 class Execution:
     def __init__(self, job: Job, *, in_session: bool, streamed: bool) -> None:
-        self.job, self._in_session = job, in_session
+        self.job = job
+        self._in_session = self.session_goes_on = in_session
         self.response = pb.ExecuteResponse(id=_new_id(now := time.time_ns()))
         self.response.created_at.FromNanoseconds(now)
         self._clock_offset = now - time.monotonic_ns()  # so that the times never run backwards
@@ -88,7 +89,7 @@ class Execution:
         self.response.usage.wall_time.FromNanoseconds(wall_ns)
         self.response.usage.cpu_time.FromNanoseconds(cpu_ns)
         self.response.usage.peak_memory_bytes = meter.peak_memory_bytes()
-        self.outcome.lost_now = self._in_session and (worker.ended.is_set() or worker.killed)
+        self.outcome.lost_now = self.session_goes_on and (worker.ended.is_set() or worker.killed)
         self.response.state_lost = self.outcome.lost_before or self.outcome.lost_now
         self.outcome.broke_protocol = worker.broke_protocol
         workspace = sandbox.workspace
@@ -225,8 +226,12 @@ class Execution:
             (text,) = fields
             self.outcome.result = self._text(text, self.job.limits.output_bytes)
         elif kind is Kind.ERROR:
-            name, message, traceback = (self._text(text, wire.TRACEBACK_BYTES) for text in fields)
-            self.outcome.error = name, message, traceback
+            name, message, traceback = fields
+            self.outcome.error = (
+                self._text(name, wire.NAME_BYTES),
+                self._text(message, self.job.limits.output_bytes),
+                self._text(traceback, wire.TRACEBACK_BYTES),
+            )
         elif kind in (Kind.DISPLAY, Kind.VALUE_DISPLAY):
             self._on_display(kind, fields)
         elif kind is Kind.CLIPPED:

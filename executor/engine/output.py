@@ -13,7 +13,8 @@ class Output:
     def add(self, data: bytes) -> None:
         self.size += len(data)
         # A little over half each, so that the final cut removes characters split here.
-        half = self.limit // 2 + 4
+        # A limit too small to mark a gap keeps only the head.
+        half = max(self.limit // 2, min(self.limit, 64)) + 4
         room = max(half - len(self._head), 0)
         self._head += data[:room]
         self._tail += data[room:]

@@ -110,6 +110,8 @@ class Session:
         """Calls in progress are answered first, as interrupted."""
         self._end()
         for call in self._calls:
+            if call.execution:
+                call.execution.session_goes_on = False
             call.interrupt()
         self.sandbox.worker.kill()
         if self._calls:

@@ -1,4 +1,4 @@
-"""The worker's end of its socket to the server."""
+"""The worker's frames, from and to the server."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from . import wire
 from .wire import Kind
 
 # Far above the descriptors that code gets or picks.
-DESCRIPTOR = 1000
+FROM_SERVER, TO_SERVER = 1000, 1001
 
 _lock = threading.RLock()
 _PID = 2
@@ -27,7 +27,7 @@ def allow(text: int, display: int) -> None:
 
 def frames() -> Iterator[wire.Frame]:
     decoder = wire.Decoder(limit=1 << 30)
-    while data := os.read(DESCRIPTOR, 1 << 16):
+    while data := os.read(FROM_SERVER, 1 << 16):
         yield from decoder.feed(data)
 
 
@@ -45,7 +45,7 @@ def send(kind: Kind, *fields: bytes) -> None:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if data[4096:] else None
         try:
             while data:
-                data = data[os.write(DESCRIPTOR, data) :]
+                data = data[os.write(TO_SERVER, data) :]
         finally:
             if blocked is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -54,12 +54,23 @@ def send(kind: Kind, *fields: bytes) -> None:
 def send_display(kind: Kind, fields: list[bytes]) -> None:
     global _display_bytes, _displays, _left_out
     size = sum(map(len, fields))
-    if _displays and size <= _display_bytes:
-        _displays, _display_bytes = _displays - 1, _display_bytes - size
-        send(kind, *fields)
-    elif not _left_out:
-        _left_out = True
-        send(Kind.NOT_SHOWN)
+    if not in_worker():  # the lock may have been held at the fork
+        return
+    with _lock:
+        if _displays and size <= _display_bytes:
+            _displays, _display_bytes = _displays - 1, _display_bytes - size
+            send(kind, *fields)
+        elif not _left_out:
+            _left_out = True
+            send(Kind.NOT_SHOWN)
+
+
+def send_done(exit_code: int) -> None:
+    """Between executions the server takes no display, which a thread might still send."""
+    global _displays, _left_out
+    with _lock:
+        _displays, _left_out = 0, True
+        send(Kind.DONE, b"%d" % exit_code)
 
 
 def encode_text(text: str) -> bytes:

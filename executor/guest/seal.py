@@ -25,7 +25,7 @@ _STAGE = "/dev/shm"
 _FOLDERS = {"workspace": wire.WORKSPACE, "tmp": "/tmp", "home": wire.HOME, "shm": _STAGE}
 # The kernel counts the last three for a whole host user, which sandboxes may share.
 _RLIMITS = {
-    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_CORE: 1,  # at 0, the host would still start its crash reporter on the process
     resource.RLIMIT_RTPRIO: 0,
     resource.RLIMIT_NICE: 0,
     resource.RLIMIT_MEMLOCK: 64 << 10,
@@ -78,11 +78,11 @@ def prepare(config: dict[str, Any]) -> Plan:
 
 def seal(
     plan: Plan, uid: int, disk_bytes: int, channel: int, cgroups: list[int], mounts: int | None
-) -> None:
+) -> int:
     """Seals this process, which is pid 2 beside a new keeper, and tells the server so.
 
     `mounts` is the mount namespace of a sandbox whose files this worker takes over. Afterwards
-    descriptors 1 and 2 are pipes to the server, and only `channel` is open besides.
+    descriptors 1, 2 and the one returned are pipes to the server, and only `channel` is open too.
     """
     # Otherwise one sandbox's `kill 0` would reach all the others.
     os.setsid()
@@ -124,13 +124,16 @@ def seal(
     (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
     os.dup2(stdout_end, 1)
     os.dup2(stderr_end, 2)
-    handles = [stdout, stderr, workspace, mounts, os.pidfd_open(1), os.pidfd_open(os.getpid())]
+    frames, frames_end = os.pipe()
+    keeper, worker = os.pidfd_open(1), os.pidfd_open(os.getpid())
+    handles = [stdout, stderr, frames, keeper, worker, workspace, mounts]
     sender = socket.socket(fileno=channel)
     socket.send_fds(sender, [wire.encode(wire.Kind.READY)], handles)
     sender.detach()
-    linux.close_all_but(1, 2, channel)
+    linux.close_all_but(1, 2, channel, frames_end)
     # Last, because it also bounds the descriptors that this user has in flight.
     _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
+    return frames_end
 
 
 def _mount_files(plan: Plan, disk_bytes: int) -> None:

@@ -29,7 +29,11 @@ TRACEBACK_BYTES = 64 << 10
 
 
 class Kind(enum.IntEnum):
-    """The kinds of frame on a worker's channel, each with its fields."""
+    """The kinds of frame, each with its fields.
+
+    The server's go over a socket, as does READY. A worker's later ones go over a pipe, which
+    cannot carry descriptors: dropping a hostile one could block the server.
+    """
 
     # Server to worker.
     OPEN = 1  # path in the workspace, or nothing for stdin
@@ -37,7 +41,7 @@ class Kind(enum.IntEnum):
     COMMIT = 3  # (none) puts the opened files in place; answered by SAVED
     RUN = 4  # runner, code, environment, bytes for a text, bytes for a display, last call or not
     # Worker to server.
-    READY = 16  # (none) with descriptors: stdout, stderr, workspace, mounts, keeper, worker
+    READY = 16  # (none) with descriptors: see the end of `seal.seal`
     UNSEALED = 17  # what failed
     SAVED = 18  # errno or 0, index of the file at fault
     DISPLAY = 19  # MIME type and data, repeated

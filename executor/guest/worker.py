@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import bash, cell, channel, ending, environment, failure, preload, script, seal, wire
+from . import bash, cell, channel, ending, environment, failure, linux, preload, script, seal, wire
 from .inbox import Inbox
 from .template import Become
 from .wire import Kind
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
-_SAVED = {1: channel.DESCRIPTOR + 1, 2: channel.DESCRIPTOR + 2}
+_SAVED = {1: channel.TO_SERVER + 1, 2: channel.TO_SERVER + 2}
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
 # Each runs code, and returns its exit code or raises.
 _RUNNERS: dict[bytes, Callable[[str], int]] = {
@@ -39,14 +39,16 @@ def _become(
 ) -> NoReturn:
     _signal.signal(_signal.SIGINT, _ignore)
     try:
-        seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
+        frames = seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
     except Exception as error:
         os.write(server, wire.encode(Kind.UNSEALED, str(error).encode()))
         os._exit(1)
-    if server != channel.DESCRIPTOR:
-        os.dup2(server, channel.DESCRIPTOR)
-        os.close(server)
-    os.set_inheritable(channel.DESCRIPTOR, False)
+    # By way of the lowest numbers, since either may have the number that the other is to get.
+    low = os.dup(server), os.dup(frames)
+    linux.close_all_but(1, 2, *low)
+    for descriptor, place in zip(low, (channel.FROM_SERVER, channel.TO_SERVER), strict=True):
+        os.dup2(descriptor, place, inheritable=False)
+        os.close(descriptor)
     for descriptor, copy in _SAVED.items():
         os.dup2(descriptor, copy, inheritable=False)
     _attach_streams(None)
@@ -96,7 +98,7 @@ def _execute(
             stream.flush()  # type: ignore[union-attr]
     if not channel.in_worker():
         os._exit(exit_code)
-    channel.send(Kind.DONE, b"%d" % exit_code)
+    channel.send_done(exit_code)
 
 
 def _interruptibly(action: Callable[[], int], in_script: bool) -> int:

@@ -24,9 +24,11 @@ def compile_filter(policy: Path, *, for_watchdog: bool) -> bytes:
             matches = [(bit, bit) for bit in rule.get("bits", [])]
             matches += [(rule["mask"], value) for value in rule.get("values", [])]
             tests = [[pyseccomp.Arg(rule["argument"], pyseccomp.MASKED_EQ, *m)] for m in matches]
+            also = [pyseccomp.Arg(n, pyseccomp.NE, 0) for n in rule.get("not_null", [])]
+            action = pyseccomp.ERRNO(getattr(errno, rule["errno"]) if rule["errno"] else 0)
             for call in rule["calls"]:
                 for test in tests or [[]]:
-                    program.add_rule(pyseccomp.ERRNO(getattr(errno, rule["errno"])), call, *test)
+                    program.add_rule(action, call, *test, *also)
     except (OSError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise HostError(f"Cannot compile the seccomp policy {policy}: {error!r}") from None
     with tempfile.TemporaryFile() as file:

@@ -21,6 +21,7 @@ from .jail import Jail
 STDOUT, STDERR = 0, 1
 _SEAL_SECONDS = 120
 _PIPE_BYTES = 16 * mmap.PAGESIZE  # all that a pipe holds, as seccomp forbids growing one
+_IDLE_FRAME_BYTES = 1 << 10
 _MOST_FRAMES = 2 * wire.MOST_DISPLAYS
 
 
@@ -36,30 +37,27 @@ class _Reader:
     """Reads a descriptor as data comes. A flood is paced, so it cannot take over the server."""
 
     _AT_ONCE = 16
-    _PAUSE_SECONDS = 0.001
 
     def __init__(self, descriptor: int, on_data: Callable[[bytes], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._descriptor, self._on_data = descriptor, on_data
         self._open = True
         self.reads = 0
+        self.pause_seconds = 0.0
         os.set_blocking(descriptor, False)
         self._watch()
 
-    def read(self) -> bool:
+    def read(self) -> None:
         if not self._open:
-            return False
+            return
         try:
             data = os.read(self._descriptor, _PIPE_BYTES)
         except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
+            return
         if data:
             self._on_data(data)
         else:
             self.stop()
-        return bool(data)
 
     def stop(self) -> None:
         if self._open:
@@ -75,17 +73,17 @@ class _Reader:
         self.reads += 1
         if self._open and self.reads > self._AT_ONCE:
             self._loop.remove_reader(self._descriptor)
-            self._loop.call_later(self._PAUSE_SECONDS, self._watch)
+            self._loop.call_later(self.pause_seconds, self._watch)
 
 
 class Worker:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._listener: Listener | None = None
-        self._decoder = wire.Decoder(limit=1 << 10)
+        self._decoder = wire.Decoder(_IDLE_FRAME_BYTES)
         self._frames = 0
         self._pipes: list[_Reader] = []
-        self._from_channel: _Reader | None = None
+        self._frame_pipe: _Reader | None = None
         self._descriptors: list[int] = []
         self._keeper = self._pidfd = -1
         self._closed = False
@@ -113,26 +111,29 @@ class Worker:
         finally:
             patience.cancel()
             self._loop.remove_reader(channel)
-        greeting, self._descriptors, _, _ = socket.recv_fds(self._channel, 1 << 10, 6)
-        if greeting != wire.encode(Kind.READY) or len(self._descriptors) != 6:
+        greeting, self._descriptors, _, _ = socket.recv_fds(self._channel, 1 << 10, 7)
+        if greeting != wire.encode(Kind.READY) or len(self._descriptors) != 7:
             said = [text for _, fields in self._decoder.feed(greeting) for text in fields]
             raise SandboxError(b"".join(said).decode() or "a worker ended before it was sealed")
-        stdout, stderr, workspace, mounts, self._keeper, self._pidfd = self._descriptors
-        self._descriptors = [stdout, stderr, self._keeper, self._pidfd]
+        self._channel.shutdown(socket.SHUT_RD)  # so that the code can send no descriptor
+        *self._descriptors, workspace, mounts = self._descriptors
+        stdout, stderr, frames, self._keeper, self._pidfd = self._descriptors
         self._pipes = [
             _Reader(stdout, functools.partial(self._on_output, STDOUT)),
             _Reader(stderr, functools.partial(self._on_output, STDERR)),
         ]
-        self._from_channel = _Reader(channel, self._on_channel)
+        self._frame_pipe = _Reader(frames, self._on_frames)
         return workspace, mounts
 
     def listen(self, listener: Listener | None, *, frame_bytes: int | None = None) -> None:
+        """Without `frame_bytes` the worker counts as idle, and may cost the server little."""
         self._listener = listener
         self._frames = 0
-        self._decoder.limit = frame_bytes or self._decoder.limit
-        for reader in (*self._pipes, self._from_channel):
+        self._decoder.limit = frame_bytes or _IDLE_FRAME_BYTES
+        self._on_frames(b"")  # checks a frame that is under way against the new limit
+        for reader in (*self._pipes, self._frame_pipe):
             if reader:
-                reader.reads = 0
+                reader.reads, reader.pause_seconds = 0, 0.001 if frame_bytes else 0.02
 
     def send_now(self, data: bytes) -> memoryview:
         """Returns what did not fit into the socket. Sending to a dead worker does nothing."""
@@ -192,7 +193,7 @@ class Worker:
         self.kill()
         self._closed = True
         self._listener = None
-        for reader in (*self._pipes, self._from_channel):
+        for reader in (*self._pipes, self._frame_pipe):
             if reader:
                 reader.stop()
         if hasattr(self, "_channel"):
@@ -216,7 +217,7 @@ class Worker:
         if self._listener:
             self._listener.on_output(stream, data)
 
-    def _on_channel(self, data: bytes) -> None:
+    def _on_frames(self, data: bytes) -> None:
         try:
             for kind, fields in self._decoder.feed(data):
                 self._frames += 1
@@ -226,15 +227,14 @@ class Worker:
                     self._listener.on_frame(kind, fields)
         except (wire.FrameError, ValueError):
             self.broke_protocol = True
+            self._decoder = wire.Decoder(0)
             self.kill()
-            if self._from_channel:
-                self._from_channel.stop()
+            if self._frame_pipe:
+                self._frame_pipe.stop()
 
     def _on_end(self, status: int | None) -> None:
-        # Its last frames may still be in the socket. Bounded, as a child may still be writing.
-        for _ in range(16):
-            if not (self._from_channel and self._from_channel.read()):
-                break
+        if self._frame_pipe:
+            self._frame_pipe.read()  # its last frames
         self.status = status
         self.ended.set()
         if self._listener:
