@@ -5,15 +5,58 @@ BIN := $(VENV)/bin
 STUB_TOOLS := .cache/stub-tools
 STUBS_OUT ?= .
 
+# What needs root, QEMU, a container engine, HAProxy or the agent frameworks.
+FULL_TESTS := tests/integrations tests/replicas tests/deploy tests/hosts
+
+.PHONY: help demo run doctor test test-full soak bench lint stubs lock clean
+
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-$(BIN)/python:
+ifeq ($(shell uname -s),Linux)
+demo: $(VENV)/has-data ## Start a server and show what it does
+	@$(BIN)/python examples/demo.py
+
+run: $(VENV)/has-data ## Serve on 127.0.0.1:50051 (flags go in ARGS)
+	$(BIN)/executor serve $(ARGS)
+else
+demo: container-demo
+run: container-run
+endif
+
+doctor: $(VENV)/has-data ## Try each protection on this host
+	@$(BIN)/executor doctor $(ARGS)
+
+test: $(VENV)/has-test ## Run the tests against a real jail
+	$(BIN)/python -m pytest $(addprefix --ignore=,$(FULL_TESTS)) $(ARGS)
+
+test-full: test $(VENV)/has-dev ## Also test frameworks, replicas, the image and every kind of host
+	PATH="$(abspath .cache/tools/bin):$$PATH" $(BIN)/python -m pytest $(FULL_TESTS) $(ARGS)
+
+soak: $(VENV)/has-test ## Send 20,000 mixed calls while killing processes, and look for leaks
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: $(VENV)/has-test ## Measure beside a new nsjail for each call, and beside Jupyter
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/has-dev $(STUB_TOOLS)/ready ## Check style, types, imports, the proto and its stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) --no-print-directory stubs STUBS_OUT=build/stubs
+	diff --exclude __init__.py --exclude __pycache__ build/stubs/executor/v1 executor/v1
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra that has been installed.
-$(VENV)/has-%: pyproject.toml requirements.lock | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[data,$*]'
+$(VENV)/has-%: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing into $(VENV). This takes a minute or two." >&2
+	@$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[data,$*]'
 	@touch $@
 
 # Stubs from this release import under protobuf 5.29, 6 and 7. Newer releases' do not.
@@ -31,3 +74,8 @@ stubs: $(STUB_TOOLS)/ready ## Generate executor/v1 from the proto
 lock: ## Pin every dependency in requirements.lock (needs uv)
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--no-header --output-file requirements.lock pyproject.toml
+
+clean: ## Remove the environment and all that was built
+	rm -rf $(VENV) .cache build dist
+
+include deploy/image.mk

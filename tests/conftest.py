@@ -6,6 +6,18 @@ from executor import Client
 from tests.support import Server, start_server
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server with default settings. EXECUTOR_TEST_ADDRESS names one that runs already."""

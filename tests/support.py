@@ -145,6 +145,13 @@ def serve_command(*flags, command="serve"):
     return [*wrapper, sys.executable, "-m", "executor", command, *map(str, flags)]
 
 
+def with_tmpfs_at(folder):
+    """A prefix for a command. It mounts in a namespace of the command's own, not on the host."""
+    as_user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+    script = 'mount -t tmpfs -o mode=777 none "$0" && exec setpriv --ambient-caps -all "$@"'
+    return ["unshare", "--mount", *as_user, "sh", "-c", script, folder]
+
+
 def failed_start(*flags, env=None, prefix=()):
     """What a server says when it refuses to start."""
     command = [*prefix, *serve_command("--listen", "127.0.0.1:0", "--preload", "none", *flags)]

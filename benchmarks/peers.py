@@ -1,0 +1,72 @@
+"""What the executor is measured beside."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+from jupyter_client.manager import KernelManager
+from nsjail import bundled_nsjail
+
+from executor.sandbox import environment, templates
+
+from .workloads import PLOT, Workload
+
+
+@contextlib.contextmanager
+def new_nsjail() -> Iterator[Callable[[Workload], None]]:
+    """A new nsjail and `python -c` for each call.
+
+    It is a floor for that design: no server, cgroup or seccomp, and a font cache that is kept.
+    """
+    python = environment.inspect(Path(sys.executable), [])
+    with tempfile.TemporaryDirectory() as cache:
+        command = [str(bundled_nsjail()), "--really_quiet", "--disable_rlimits", "--nice_level=0"]
+        for mount in python.mounts:
+            option = "--symlink" if mount.is_link else "--bindmount_ro"
+            command += [option, f"{mount.source}:{mount.target}"]
+        command += ["--bindmount", f"{cache}:/cache", "--env", "MPLCONFIGDIR=/cache"]
+        command += ["--bindmount", "/dev/null", "--env", "OMP_NUM_THREADS=1"]
+
+        def run(workload: Workload) -> None:
+            program = ["--", python.python, "-c", workload.code + workload.ending]
+            subprocess.run([*command, *program], check=True, capture_output=True)
+
+        run(PLOT)
+        yield run
+
+
+class Jupyter:
+    """A running kernel, with no sandbox, that has the libraries which a session has."""
+
+    def __init__(self, manager: KernelManager, client: Any) -> None:
+        self._manager, self._client = manager, client
+        self.run("\n".join(f"import {name}" for name in templates.LIBRARIES[templates.FULL]))
+
+    def run(self, code: str) -> None:
+        reply = self._client.execute_interactive(code, output_hook=lambda _: None, timeout=300)
+        assert reply["content"]["status"] == "ok", reply
+
+    def private_bytes(self) -> int:
+        """Its unshared pages that no file backs: the least that one more kernel would cost."""
+        process = psutil.Process(self._manager.provisioner.pid)
+        return sum(area.anonymous for area in process.memory_maps())
+
+
+@contextlib.contextmanager
+def jupyter() -> Iterator[Jupyter]:
+    with tempfile.TemporaryDirectory() as folder:
+        manager = KernelManager(transport="ipc", ip=f"{folder}/kernel")
+        manager.start_kernel(stderr=subprocess.DEVNULL)
+        client = manager.client()
+        try:
+            client.start_channels()
+            client.wait_for_ready(120)
+            yield Jupyter(manager, client)
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)

@@ -1,0 +1,136 @@
+"""The measurements. Each yields the rows of one part of the table."""
+
+import contextlib
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from executor import Client, Limits, Session
+from tests.support import Server, start_server
+
+from . import peers, timing, workloads
+from .timing import Row
+
+_NSJAIL = "a new nsjail"
+_SESSIONS = 1000
+
+
+def _run(runner: Client | Session, code: str, **options: object) -> None:
+    result = runner.run(code, **options)
+    assert result.ok, result.code_output
+
+
+def latency(server: Server, client: Client) -> Iterator[Row]:
+    with peers.new_nsjail() as nsjail:
+        for name, work in workloads.ONE_AT_A_TIME.items():
+            sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
+            samples = timing.in_turns(*sides, work.rounds)
+            yield timing.compare(name, _NSJAIL, *samples, work.target, at_most=False)
+
+
+def sustained(server: Server, client: Client) -> Iterator[Row]:
+    clients = max(4, 2 * len(os.sched_getaffinity(0)))
+    with peers.new_nsjail() as nsjail:
+        for name, work, target in (
+            ("print(1)", workloads.PRINT, 2.5),
+            ("pandas", workloads.PANDAS, 18),
+        ):
+            sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
+            rounds = [[timing.calls_a_second(side, clients, 4) for side in sides] for _ in range(3)]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            yield Row(f"{name}, sustained", _NSJAIL, "calls/s", ours, theirs, ours / theirs, target)
+
+
+def sessions(server: Server, client: Client) -> Iterator[Row]:
+    with peers.jupyter() as kernel, client.session() as session:
+        sides = functools.partial(_run, session, "1 + 1"), functools.partial(kernel.run, "1 + 1")
+        samples = timing.in_turns(*sides, 300, pause=0.005)
+        yield timing.compare("a cell in a session", "Jupyter", *samples, 4, at_most=False)
+        kernel_mib = kernel.private_bytes() / 2**20
+
+    # A second server with no sessions takes turns with this one.
+    with _another_server() as empty, contextlib.ExitStack() as stack:
+        free = _free_bytes()
+        for _ in range(_SESSIONS):
+            _run(stack.enter_context(client.session()), "x = 1")
+        mib = (free - _free_bytes()) / _SESSIONS / 2**20
+        yield Row(
+            "memory of an idle session", "Jupyter", "MiB", mib, kernel_mib, kernel_mib / mib, 15
+        )
+        sides = [functools.partial(_run, each, workloads.PRINT.code) for each in (client, empty)]
+        samples = timing.in_turns(*sides, 200)
+        yield timing.compare("print(1), 1,000 idle sessions", "none", *samples, 1.25, at_most=True)
+
+
+def neighbour(server: Server, client: Client) -> Iterator[Row]:
+    action = functools.partial(_run, client, workloads.PRINT.code)
+    beside, alone = [], []
+    for _ in range(4):
+        alone += [timing.milliseconds(action) for _ in range(50)]
+        with contextlib.closing(client.stream(workloads.NOISE, limits=Limits(timeout=60))) as noise:
+            next(noise), next(noise)
+            beside += [timing.milliseconds(action) for _ in range(50)]
+        time.sleep(0.5)
+    yield timing.compare("print(1), beside a flood", "alone", beside, alone, 3, at_most=True)
+
+
+def scaling(server: Server, client: Client) -> Iterator[Row]:
+    """Ten times the work should take at most ten times the time and memory."""
+    roomy = Limits(output_bytes=16 << 20)
+
+    def transfer(n: int) -> None:
+        with client.session() as session, open(os.devnull, "wb") as nowhere:
+            session.upload(bytes(n * 30 << 20), "file")
+            session.download("file", nowhere)
+
+    works: dict[str, Callable[[int], object]] = {
+        "100 kB of code": lambda n: _run(client, "x = [1, 2, 3] * 100\n" * 5000 * n),
+        "1 MB of output": lambda n: _run(
+            client, f"for _ in range({10_000 * n}): print('x' * 99)", limits=roomy
+        ),
+        "a 30 MiB file": transfer,
+        "500 files": lambda n: _run(
+            client,
+            "import os\nfor name in os.listdir(): os.rename(name, name + '.new')",
+            files={str(number): b"x" for number in range(500 * n)},
+        ),
+    }
+    for name, work in works.items():
+        tenfold, usual = functools.partial(work, 10), functools.partial(work, 1)
+        samples = timing.in_turns(tenfold, usual, 5)
+        yield timing.compare(f"10 x {name}", "1 x", *samples, 10, at_most=True)
+        less, more = _peak_mib(server, usual), _peak_mib(server, tenfold)
+        yield Row("  the server's peak memory", "1 x", "MiB", more, less, more / less, 10, True)
+
+
+def _peak_mib(server: Server, action: timing.Action) -> float:
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
+    action()
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def _free_bytes() -> int:
+    """Of the whole machine, so that page tables, namespaces and cgroups count too."""
+    time.sleep(2)
+    memory = psutil.virtual_memory()
+    return int(memory.free + memory.cached + memory.buffers - memory.shared - _reclaimable_slab())
+
+
+def _reclaimable_slab() -> int:
+    """psutil counts it as cache, but a sandbox's inodes and dentries stay as long as it does."""
+    return int(Path("/proc/meminfo").read_text().partition("SReclaimable:")[2].split()[0]) << 10
+
+
+@contextlib.contextmanager
+def _another_server() -> Iterator[Client]:
+    with start_server() as other, Client(other.address) as client:
+        yield client
+
+
+ALL = {suite.__name__: suite for suite in (latency, sustained, sessions, neighbour, scaling)}

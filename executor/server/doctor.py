@@ -1,0 +1,149 @@
+"""Tries each protection for real, in sandboxes made as the server would make them."""
+
+import contextlib
+import socket
+import tempfile
+from collections.abc import AsyncGenerator
+from typing import Any, Literal, NamedTuple
+
+from executor.engine.call import Caller
+from executor.engine.engine import Engine
+from executor.engine.refusal import Refusal
+from executor.sandbox import diagnosis
+from executor.sandbox.errors import HostError, SandboxError
+from executor.sandbox.host import CGROUP_REMEDY, Host
+from executor.v1 import executor_pb2 as pb
+
+from . import access, assembly
+from .settings import Settings
+
+_PRIVILEGES = """
+import ctypes
+libc = ctypes.CDLL(None)
+sets = ctypes.create_string_buffer(24)
+libc.capget(ctypes.create_string_buffer(b"\\x22\\x05\\x08\\x20", 8), sets)
+assert not any(sets.raw), "it has capabilities"
+assert libc.prctl(39, 0, 0, 0, 0) == 1, "it can gain privileges"
+"""
+_SECCOMP = """
+import ctypes, errno
+libc = ctypes.CDLL(None, use_errno=True)
+assert libc.unshare(0x10000000) == -1, "it can make a user namespace"
+libc.syscall(425, 1, None)
+assert ctypes.get_errno() == errno.ENOSYS, "it can reach io_uring"
+"""
+_PROCESSES = """
+import os
+for _ in range(32):
+    try: os.posix_spawn("/bin/sleep", ["sleep", "60"], {})
+    except BlockingIOError: break
+else: raise AssertionError("32 processes started under a limit of 8")
+"""
+_DISK = """
+try: open("file", "wb").write(bytes(8 << 20))
+except OSError: pass
+else: raise AssertionError("8 MiB were written under a limit of 1 MiB")
+"""
+# Each of these ends by itself, should its limit not hold.
+_HOG = "import time; blocks = [b'm' * (8 << 20) for _ in range(24)]; time.sleep(5)"
+_SPIN = "import time\nwhile time.process_time() < 5: pass"
+_SLEEP = "import time; time.sleep(5)"
+
+
+class Finding(NamedTuple):
+    grade: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+
+
+async def examine(settings: Settings) -> AsyncGenerator[Finding]:
+    """Serving is safe if no finding is a FAIL."""
+    settings = settings.model_copy(update={"preload": "none", "spares": 0})
+    try:
+        async with assembly.build(settings) as (engine, _):
+            host, failure = engine.host, None
+            try:
+                await engine.start()
+            except SandboxError as error:
+                failure = error
+            for finding in _host(host, failure):
+                yield finding
+            if failure is None:
+                async for finding in _protections(engine):
+                    yield finding
+            yield _access(settings, host)
+    except HostError as error:
+        yield Finding("FAIL", "set-up", str(error))
+
+
+def _host(host: Host, failure: SandboxError | None) -> list[Finding]:
+    def grade(subject: str, fine: str, cause: str | None) -> Finding:
+        # A sandbox that has run code outweighs any sign that it might not.
+        return (
+            Finding("FAIL", subject, cause) if cause and failure else Finding("ok", subject, fine)
+        )
+
+    proc = "each sandbox has its own" if host.own_proc else "sandboxes have none (--no-proc)"
+    masked = diagnosis.masked_proc() if host.own_proc else None
+    findings = [
+        grade("kernel", "new enough", diagnosis.kernel()),
+        grade("user namespaces", "allowed", diagnosis.user_namespaces()),
+        grade("AppArmor", "not in the way", diagnosis.apparmor(host.nsjail)),
+        grade("/proc", proc, masked),
+    ]
+    if failure and not any(finding.grade == "FAIL" for finding in findings):
+        findings.append(grade("outer seccomp", "not in the way", diagnosis.outer_seccomp()))
+    findings.append(grade("sandbox", "has run code", str(failure)))
+    if host.no_cgroup:
+        text = f"none ({host.no_cgroup}), so a watchdog samples the limits. {CGROUP_REMEDY}"
+        return [*findings, Finding("warn", "cgroups", text)]
+    version = "v1" if host.enforcer.kind == pb.ENFORCEMENT_CGROUP_V1 else "v2"
+    return [*findings, Finding("ok", "cgroups", f"{version}, beneath the server's own")]
+
+
+async def _protections(engine: Engine) -> AsyncGenerator[Finding]:
+    async def trial(
+        subject: str, fine: str, code: str, status: int = pb.STATUS_OK, **limits: Any
+    ) -> Finding:
+        request = pb.ExecuteRequest(code=code, limits=pb.Limits(**limits))
+        try:
+            response = await engine.submit(request, Caller("", "")).wait()
+        except Refusal as refusal:
+            return Finding("FAIL", subject, f"cannot be tried: {refusal.message}")
+        if response.status == status:
+            return Finding("ok", subject, fine)
+        what = response.error.message or response.code_output.strip() or "nothing stopped the code"
+        return Finding("FAIL", subject, f"{what}. Are jail_configs/ and nsjail the ones shipped?")
+
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(tempfile.NamedTemporaryFile()).name
+        address = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()
+        files = (
+            f"import os, sys; assert not os.path.exists({file!r}), 'it sees a file of the host'\n"
+            "for path in ('/', '/usr', sys.prefix + '/lib'):\n"
+            "    assert os.statvfs(path).f_flag & os.ST_RDONLY, path + ' is writable'"
+        )
+        network = f"import socket; assert socket.socket().connect_ex({address}), 'it has a network'"
+        yield await trial("files", "the host's are hidden or read-only", files)
+        yield await trial("network", "the host's is out of reach", network)
+    yield await trial("privileges", "the code has none", _PRIVILEGES)
+    yield await trial("seccomp", "both filters are in force", _SECCOMP)
+    short = {"nanos": 200_000_000}
+    yield await trial("time limit", "holds", _SLEEP, pb.STATUS_TIME_LIMIT, timeout=short)
+    yield await trial("CPU limit", "holds", _SPIN, pb.STATUS_CPU_LIMIT, cpu_time=short)
+    yield await trial("memory limit", "holds", _HOG, pb.STATUS_MEMORY_LIMIT, memory_bytes=32 << 20)
+    yield await trial("process limit", "holds", _PROCESSES, processes=8)
+    yield await trial("disk limit", "holds", _DISK, disk_bytes=1 << 20)
+
+
+def _access(settings: Settings, host: Host) -> Finding:
+    try:
+        access.load_tls(settings)
+        access.check_exposure(settings, access.load_tokens(settings), host.no_cgroup)
+    except HostError as error:
+        return Finding("FAIL", "access", str(error))
+    if settings.allow_unauthenticated:
+        return Finding(
+            "warn", "access", "--allow-unauthenticated lets anyone who connects run code"
+        )
+    return Finding("ok", "access", f"{settings.listen} is local, or asks who is calling")

@@ -1,0 +1,33 @@
+import shutil
+import subprocess
+
+from executor.sandbox.blueprint import DEFAULT_CONFIGS
+from tests.support import serve_command
+
+
+def doctor(*flags):
+    ended = subprocess.run(serve_command(*flags, command="doctor"), capture_output=True, text=True)
+    lines = [line.partition(":")[0].split(maxsplit=1) for line in ended.stdout.splitlines()]
+    return ended.returncode, {line[1]: line[0] for line in lines if len(line) == 2}
+
+
+def test_a_sound_host_is_safe():
+    exit_code, grades = doctor()
+    assert exit_code == 0 and "FAIL" not in grades.values()
+    tried = {"user namespaces", "AppArmor", "/proc", "seccomp", "cgroups", "memory limit"}
+    assert tried <= grades.keys()
+
+
+def test_the_watchdog_is_safe_only_on_loopback():
+    exit_code, grades = doctor("--enforcement", "watchdog")
+    assert (exit_code, grades["cgroups"]) == (0, "warn")
+    flags = ("--enforcement", "watchdog", "--listen", "0.0.0.0:1", "--allow-unauthenticated")
+    exit_code, grades = doctor(*flags)
+    assert (exit_code, grades["access"]) == (1, "FAIL")
+
+
+def test_a_missing_protection_is_found(tmp_path):
+    configs = shutil.copytree(DEFAULT_CONFIGS, tmp_path / "configs")
+    (configs / "sandbox.toml").write_text("always = []\nwatchdog = []")
+    exit_code, grades = doctor("--jail-configs", configs)
+    assert (exit_code, grades["seccomp"]) == (1, "FAIL")

@@ -1,0 +1,148 @@
+"""A process is killed in the middle of work, and the server recovers by itself."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from executor.v1 import executor_pb2 as pb
+from tests.containment.probes import on_host
+from tests.leaks import cgroups_of
+from tests.support import refusal, start_server, wait_until
+
+STALL = "print('before'); import time; time.sleep(600)"
+
+
+def in_progress(api, code=STALL, **fields):
+    """A stream whose code is running."""
+    events = api.stream(code, **fields)
+    assert [next(events).WhichOneof("event") for _ in range(2)] == ["started", "stdout"]
+    return events
+
+
+@pytest.mark.parametrize("victim", ["worker", "keeper"])
+def test_a_sandboxs_process_takes_only_the_interpreter(server, api, api_session, victim):
+    with api.session() as neighbour:
+        neighbour.run("kept = 1")
+        api_session.upload("file", b"kept")
+        worker, keeper = on_host(server, api_session)
+        events = in_progress(api_session)
+        {"worker": worker, "keeper": keeper}[victim].kill()
+        done = list(events)[-1].done
+        assert (done.status, done.exit_code, done.state_lost) == (pb.STATUS_CRASHED, 137, True)
+        after = api_session.run("open('file').read()")
+        assert (after.result, after.state_lost, neighbour.value("kept")) == ("'kept'", False, 1)
+
+
+def test_a_death_between_calls_is_reported_once(server, api_session):
+    worker, keeper = on_host(server, api_session)
+    worker.kill()
+    wait_until(lambda: not keeper.is_running())
+    time.sleep(0.1)
+    first, second = api_session.run("1"), api_session.run("2")
+    assert (first.status, first.state_lost, second.state_lost) == (pb.STATUS_OK, True, False)
+    assert "replaced" in first.code_output
+
+
+@pytest.mark.parametrize("victim", ["template", "nsjail", "nursery"])
+def test_a_template_takes_only_its_own_sandboxes(victim):
+    with start_server("--preload", "data") as server:
+        server.wait_for_templates(2)
+        api = server.api
+        with api.session() as busy, api.session() as idle:  # of the data template
+            worker, keeper = on_host(server, busy)
+            doomed = in_progress(busy)
+            spared = in_progress(api, "print(1); import time; time.sleep(1); 'whole'")
+            template = worker.parent()
+            victims = {
+                "template": template,
+                "nsjail": template.parent(),
+                "nursery": keeper.parent(),
+            }
+            victims[victim].kill()
+            assert refusal(list, doomed)[0] == "SANDBOX_LOST"
+            assert [refusal(each.run, "1")[0] for each in (busy, idle)] == ["SESSION_NOT_FOUND"] * 2
+            assert list(spared)[-1].done.result == "'whole'"
+            assert api.value("import sys; 'pandas' in sys.modules") is True
+            assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+
+
+def test_calls_wait_for_the_only_template_to_restart():
+    with start_server() as server:
+        psutil.Process(server.process.pid).children()[0].kill()
+        wait_until(lambda: server.logged("restarting a template"))
+        assert server.api.value("6 * 7") == 42
+        assert wait_until(server.api.is_healthy)
+
+
+def test_dead_spares_are_passed_over():
+    with start_server() as server:
+        (template,) = psutil.Process(server.process.pid).children()[0].children()
+        wait_until(lambda: len(template.children()) == 5)
+        spares = [child for child in template.children() if not child.children()]
+        for spare in spares:
+            spare.kill()
+        wait_until(lambda: not any(spare.is_running() for spare in spares))
+        time.sleep(0.1)
+        assert server.api.value("6 * 7") == 42
+
+
+def test_after_sigkill_nothing_lives_and_the_next_start_tidies_up(server, api_session):
+    api_session.run("kept = 1")
+    with start_server() as doomed, doomed.api.session() as session:
+        left = cgroups_of(on_host(doomed, session)[0])
+        everything = doomed.descendants()
+        doomed.process.kill()
+        wait_until(lambda: not any(map(is_alive, everything)))
+    assert all(folder.exists() for folder in left)
+    with start_server():
+        assert not any(folder.exists() for folder in left)
+    assert api_session.value("kept") == server.api.value("1")
+
+
+def test_sigterm_serves_running_calls_and_cleans_up():
+    with start_server() as server, server.api.session() as session:
+        left = cgroups_of(on_host(server, session)[0])
+        everything = server.descendants()
+        code = (
+            "print(1)\nimport os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n'whole'"
+        )
+        running = in_progress(session, code)
+        server.process.terminate()
+        wait_until(lambda: not server.api.is_healthy())
+        assert refusal(server.api.run, "1")[0] == "NOT_SERVING"
+        assert refusal(server.api.call, "CreateSession")[0] == "NOT_SERVING"
+        assert refusal(session.run, "1")[0] == "NOT_SERVING"
+        session.upload("go", b"")
+        assert list(running)[-1].done.result == "'whole'"
+        assert server.process.wait(60) == 0
+    assert not any(map(is_alive, everything)) and not any(folder.exists() for folder in left)
+
+
+def test_after_the_grace_each_call_is_told_whether_it_ran():
+    flags = ("--shutdown-grace", "0.3", "--max-running", "1")
+    with start_server(*flags) as server, ThreadPoolExecutor(1) as pool:
+        running = in_progress(server.api)
+        queued = pool.submit(refusal, server.api.run, "1")
+        time.sleep(0.2)
+        server.process.terminate()
+        assert (refusal(list, running)[0], queued.result()[0]) == ("SANDBOX_LOST", "NOT_SERVING")
+        assert server.process.wait(60) == 0
+
+
+def test_draining_keeps_sessions_served_until_they_end():
+    with start_server("--drain-sessions", "--shutdown-grace", "600") as server:
+        with server.api.session() as session:
+            session.run("kept = 1")
+            server.process.terminate()
+            wait_until(lambda: not server.api.is_healthy())
+            assert (session.value("kept"), refusal(server.api.run, "1")[0]) == (1, "NOT_SERVING")
+        assert server.process.wait(60) == 0
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

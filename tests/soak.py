@@ -1,0 +1,191 @@
+"""`make soak`: mixed calls from many clients, with misbehaving code and killed processes.
+
+It fails if an answer is not its request's, or if the server ends up holding more than it began with.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import secrets
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+import grpc
+import psutil
+
+from executor.v1 import executor_pb2 as pb
+from tests.containment.probes import on_host
+from tests.leaks import cgroups_of
+from tests.support import MIB, duration, files, refusal, start_server, wait_until
+
+# Each follows a line that prints the request's mark: weight, code, options and status.
+KINDS = {
+    "value": (40, "6 * 7", {}, pb.STATUS_OK),
+    "file": (8, "open('out', 'w').write(open('in').read())", {}, pb.STATUS_OK),
+    "shell": (8, "!sleep 60 &", {}, pb.STATUS_OK),
+    "pandas": (3, "import pandas; pandas.Series([1]).sum()", {}, pb.STATUS_OK),
+    "raise": (5, "1 / 0", {}, pb.STATUS_ERROR),
+    "crash": (2, "import os; os.abort()", {}, pb.STATUS_CRASHED),
+    "noise": (1, "import os, time; os.write(1001, b'\\xff' * 9); time.sleep(60)", {}, pb.STATUS_CRASHED),
+    "flood": (1, "import os\nfor _ in range(50): os.write(2, b'x' * 65536)", {}, pb.STATUS_OK),
+    "sleep": (1, "import time; time.sleep(60)", {"timeout": duration(0.5)}, pb.STATUS_TIME_LIMIT),
+    "spin": (0.5, "while True: pass", {"cpu_time": duration(0.05)}, pb.STATUS_CPU_LIMIT),
+    "hog": (0.5, "import time; b = b'm' * (96 << 20); time.sleep(9)", {}, pb.STATUS_MEMORY_LIMIT),
+}  # fmt: skip
+SMALL = {"memory_bytes": 48 * MIB}
+# The true answers to a call beneath which something was killed.
+AFTER_A_KILL = {"SANDBOX_LOST", "SESSION_NOT_FOUND", "NOT_SERVING", "SERVER_BUSY", "WORKSPACE_FULL"}
+
+
+class Soak:
+    def __init__(self, server):
+        self.server, self.tally, self.done = server, collections.Counter(), threading.Event()
+        self._tallying = threading.Lock()
+
+    def count(self, what):
+        with self._tallying:
+            self.tally[what] += 1
+
+    def client(self, seed, calls):
+        chance = random.Random(seed)
+        while calls > 0:
+            turns = min(calls, chance.choice([1, 1, 1, 1, 1, 1, 1, 6]))
+            calls -= turns
+            try:
+                self.conversation(chance, turns) if turns > 1 else self.call(
+                    chance, self.server.api
+                )
+            except grpc.RpcError as error:
+                reason = refusal(_raise, error)[0]
+                assert reason in AFTER_A_KILL, error
+                self.count(reason)
+
+    def conversation(self, chance, turns):
+        secret = secrets.token_hex(8)
+        with self.server.api.session(limits=SMALL, env={"SECRET": secret}) as session:
+            session.upload("secret", secret.encode())
+            for _ in range(turns):
+                self.call(chance, session, secret)
+            assert session.download("secret") == secret.encode()
+
+    def call(self, chance, api, secret=""):
+        (name,) = chance.choices(list(KINDS), [kind[0] for kind in KINDS.values()])
+        _, code, limits, status = KINDS[name]
+        mark = secrets.token_hex(8)
+        fields = {"limits": limits | (SMALL if name == "hog" and not secret else {})}
+        if name == "file":
+            fields["files"] = [{"path": "in", "content": mark.encode()}]
+        code = f"import os; print({mark!r}, os.environ.get('SECRET', ''))\n{code}"
+        how = chance.random()
+        if how < 0.02 and not secret:
+            events = api.stream(code, **fields)
+            next(events)
+            events.cancel()
+            return self.count("cancelled")
+        response = (
+            list(api.stream(code, **fields))[-1].done if how < 0.2 else api.run(code, **fields)
+        )
+        expected = f"{mark} {secret}\n"
+        if (response.status, response.exit_code) == (pb.STATUS_CRASHED, 137) and name != "noise":
+            assert expected.startswith(response.stdout), response
+            return self.count("killed")
+        assert response.status == status, (name, response)
+        assert response.stdout == expected or (limits and expected.startswith(response.stdout))
+        assert name != "file" or files(response) == {"out": mark.encode()}, response
+        return self.count(name)
+
+    def kill_now_and_then(self):
+        """Workers and keepers often; nurseries, templates and nsjail seldom."""
+        chance = random.Random(0)
+        while not self.done.wait(0.25):
+            with contextlib.suppress(psutil.Error, IndexError):
+                nsjail = chance.choice(psutil.Process(self.server.process.pid).children())
+                family = [nsjail, *nsjail.children(recursive=True)]
+                pillars = [
+                    nsjail,
+                    family[1],
+                    min(family[1].children(), key=psutil.Process.create_time),
+                ]
+                rest = [p for p in family if p not in pillars and p.name().startswith("python")]
+                chance.choice(pillars if chance.random() < 0.02 else rest).kill()
+                self.count("kills")
+
+
+def _raise(error):
+    raise error
+
+
+def holdings(server, trees):
+    """Once the server has settled."""
+
+    def now():
+        process = psutil.Process(server.process.pid)
+        sockets = len(process.net_connections())
+        return {
+            "processes": len(server.descendants()),
+            "descriptors": process.num_fds() - sockets,
+            "the templates' descriptors": sum(
+                template.num_fds()
+                for nsjail in process.children()
+                for template in nsjail.children()
+            ),
+            "cgroups": sum(1 for tree in trees for _ in os.walk(tree)),
+            "mounts": len(Path(f"/proc/{process.pid}/mountinfo").read_text().splitlines()),
+        }
+
+    def settled():
+        with contextlib.suppress(psutil.Error):
+            # Uses every spare, since one that was killed is replaced only when it is wanted.
+            for code in ("1", "import pandas", "import scipy") * 5:
+                server.api.run(code)
+            time.sleep(2)
+            first = now()
+            time.sleep(1)
+            return first == now() and first
+        return None
+
+    return wait_until(settled, 120)
+
+
+def memory_mib(server):
+    return psutil.Process(server.process.pid).memory_info().rss // MIB
+
+
+@click.command()
+@click.option("--calls", default=20_000)
+@click.option("--clients", default=32)
+def main(calls, clients):
+    with start_server("--preload", "full") as server, ThreadPoolExecutor(clients + 1) as pool:
+        server.wait_for_templates()
+        with server.api.session() as session:
+            trees = cgroups_of(on_host(server, session)[0])
+        # A first round lets the allocator and the thread pools reach their working size.
+        list(pool.map(Soak(server).client, range(-clients, 0), [30] * clients))
+        before, memory_before = holdings(server, trees), memory_mib(server)
+
+        soak, started = Soak(server), time.monotonic()
+        killer = pool.submit(soak.kill_now_and_then)
+        try:
+            list(pool.map(soak.client, range(clients), [calls // clients] * clients))
+        finally:
+            soak.done.set()
+        killer.result()
+        print(
+            f"{calls} calls in {time.monotonic() - started:.0f} s: {dict(soak.tally.most_common())}"
+        )
+        after, memory_after = holdings(server, trees), memory_mib(server)
+        print(f"before: {before}, {memory_before} MiB\nafter:  {after}, {memory_after} MiB")
+        assert soak.tally["killed"] <= soak.tally["kills"]
+        if before != after or memory_after > memory_before + 32:
+            sys.exit("The server holds more than it began with.")
+    assert not any(tree.exists() for tree in trees)
+    print("Every answer was its request's, and nothing was left.")
+
+
+if __name__ == "__main__":
+    main()
