@@ -4,6 +4,7 @@ import os
 import re
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -30,26 +31,47 @@ def load_tokens(settings: Settings) -> Tokens:
         raise HostError(f"Cannot load the tokens: {error}.") from None
 
 
-def load_tls(settings: Settings) -> grpc.ServerCredentials | None:
+def load_https(settings: Settings) -> ssl.SSLContext | None:
     cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     if not (cert or key or client_ca):
         return None
     if not (cert and key):
         raise HostError("TLS needs both --tls-cert and --tls-key.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        # gRPC would only say that it cannot listen.
-        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        trial.load_cert_chain(cert, key, password="")
+        context.load_cert_chain(cert, key, password="")
         if client_ca:
-            trial.load_verify_locations(client_ca)
+            context.load_verify_locations(client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
         files = ", ".join(str(file) for file in (cert, key, client_ca) if file)
         raise HostError(f"Cannot use {files} for TLS (PEM, with no password): {error}") from None
+    return context
+
+
+def load_tls(settings: Settings) -> grpc.ServerCredentials | None:
+    if not load_https(settings):  # which names a fault, where gRPC would only fail to listen
+        return None
     return grpc.ssl_server_credentials(
-        [(key.read_bytes(), cert.read_bytes())],
-        root_certificates=client_ca.read_bytes() if client_ca else None,
-        require_client_auth=client_ca is not None,
+        [(_read(settings.tls_key) or b"", _read(settings.tls_cert) or b"")],
+        root_certificates=_read(settings.tls_client_ca),
+        require_client_auth=settings.tls_client_ca is not None,
     )
+
+
+def load_peer_tls(settings: Settings) -> grpc.ChannelCredentials | None:
+    """Replicas are set up alike. With mutual TLS each shows the others its own certificate."""
+    if not load_https(settings):
+        return None
+    identity = (settings.tls_key, settings.tls_cert) if settings.tls_client_ca else ()
+    return grpc.ssl_channel_credentials(*map(_read, (settings.replica_ca, *identity)))
+
+
+def _read(file: Path | None) -> bytes | None:
+    try:
+        return file.read_bytes() if file else None
+    except OSError as error:
+        raise HostError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def check_exposure(settings: Settings, tokens: Tokens, no_cgroup: str | None) -> None:
@@ -78,8 +100,12 @@ def caller_of(headers: Mapping[str, Any], tokens: Tokens) -> Caller:
     name = tokens.owner(headers.get("authorization")) if tokens else ""
     if name is None:
         raise Refusal(Reason.BAD_TOKEN, "send a valid token as `authorization: Bearer TOKEN`")
+    return Caller(name, trace_id_of(headers))
+
+
+def trace_id_of(headers: Mapping[str, Any]) -> str:
     trace = _TRACEPARENT.match(headers.get("traceparent", ""))
-    return Caller(name, trace[1] if trace else "")
+    return trace[1] if trace else ""
 
 
 class Gate(grpc.aio.ServerInterceptor):

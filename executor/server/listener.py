@@ -19,29 +19,32 @@ from executor.v1 import executor_pb2_grpc
 from . import access
 from .settings import Settings
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"].full_name
+SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"].full_name
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
     ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
     # A caller that has vanished is found out, and its code stopped. Callers may ping too.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
+# Where connections are balanced and not calls, this moves clients off a replica that drains and
+# onto new ones, within the 30 s for which they retry. Calls in progress go on where they are.
+_REPLICA_OPTIONS = [("grpc.max_connection_age_ms", 20_000)]
 
 
 class Listener:
     def __init__(self, address: str, checks: Any) -> None:
         self.address = address
         self._checks = checks
-        self._healthy: bool | None = None
+        self.healthy: bool | None = None
 
     async def set_healthy(self, healthy: bool) -> None:
-        if healthy != self._healthy:
-            self._healthy = healthy
+        if healthy != self.healthy:
+            self.healthy = healthy
             answers = health_pb2.HealthCheckResponse
-            for service in ("", _SERVICE):
+            for service in ("", SERVICE):
                 await self._checks.set(service, answers.SERVING if healthy else answers.NOT_SERVING)
 
 
@@ -50,14 +53,14 @@ async def listen(
     settings: Settings, servicer: Any, tokens: Tokens, *, most_calls: int
 ) -> AsyncIterator[Listener]:
     server = grpc.aio.server(
-        options=_OPTIONS,
+        options=_OPTIONS + (_REPLICA_OPTIONS if settings.advertise else []),
         interceptors=[access.Gate(tokens)] if tokens else [],
         maximum_concurrent_rpcs=most_calls,
     )
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     executor_pb2_grpc.add_ExecutorServiceServicer_to_server(servicer, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME], server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
     listener = Listener(_bind(server, settings), checks)
     await listener.set_healthy(False)  # gRPC's servicer starts as SERVING
     await server.start()

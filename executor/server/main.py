@@ -9,12 +9,16 @@ import signal
 import threading
 import time
 
+from executor.access.tokens import Tokens
 from executor.engine.engine import Engine
 
-from . import access, assembly, logs
+from . import access, assembly, logs, replicas
 from .listener import Listener, listen
+from .replicas import Replicas
+from .router import Router
 from .servicer import Servicer
 from .settings import Settings
+from .sizing import Sizing
 
 _log = logging.getLogger(__name__)
 
@@ -46,38 +50,74 @@ class _Stop:
 async def serve(settings: Settings) -> None:
     """Raises HostError if this host cannot serve safely."""
     stop = _Stop(with_stdin=settings.stop_with_stdin)
-    tokens = access.load_tokens(settings)
+    tokens, others = access.load_tokens(settings), replicas.configure(settings)
     async with contextlib.AsyncExitStack() as stack:
         engine, sizes = await stack.enter_async_context(assembly.build(settings))
         access.check_exposure(settings, tokens, engine.host.no_cgroup)
         engine.observers.append(logs.log_execution)
-        # Room for file transfers and health checks, and for refusals to carry their reason.
-        most_calls = 2 * (sizes.running + sizes.queued) + 1024
-        listener = await stack.enter_async_context(
-            listen(settings, Servicer(engine, tokens), tokens, most_calls=most_calls)
-        )
+        if others:
+            engine.new_session_id = others.ids.new
+            stack.push_async_callback(others.peers.close)
+        listener, addresses = await _open_listeners(stack, settings, engine, sizes, tokens, others)
         stack.push_async_callback(engine.close)  # while its callers can still be answered
+        if others:
+            await others.peers.check_tls(listener.address, others.ids.address)
         await assembly.start(engine)
         gc.freeze()  # full collections would otherwise pause calls to look at all that is imported
         await listener.set_healthy(True)
-        _log.info("serving", extra={"address": listener.address})
+        _log.info("serving", extra=addresses)
         while not stop.asked.is_set():
             await listener.set_healthy(engine.host.pool.working)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
-        await _drain(engine, listener, settings, stop)
+        await listener.set_healthy(False)
+        await _drain(engine, others, settings, stop)
     _log.info("stopped")
 
 
-async def _drain(engine: Engine, listener: Listener, settings: Settings, stop: _Stop) -> None:
-    _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
+async def _open_listeners(
+    stack: contextlib.AsyncExitStack,
+    settings: Settings,
+    engine: Engine,
+    sizes: Sizing,
+    tokens: Tokens,
+    others: Replicas | None,
+) -> tuple[Listener, dict[str, str]]:
+    """gRPC's listener, and the addresses of all. What is off is not even imported."""
+    # Room for file transfers and health checks, and for refusals to carry their reason.
+    most_calls = 2 * (sizes.running + sizes.queued) + 1024
+    servicer = Router(engine, tokens, others) if others else Servicer(engine, tokens)
+    listener = await stack.enter_async_context(
+        listen(settings, servicer, tokens, most_calls=most_calls)
+    )
+    addresses = {"address": listener.address}
+    if address := settings.http_listen:
+        from . import http_app, http_listener
+
+        app = http_app.make(engine, others, tokens, address)
+        addresses["http_address"] = await stack.enter_async_context(
+            http_listener.listen(address, app, access.load_https(settings), most_calls=most_calls)
+        )
+    if address := settings.metrics_listen:
+        from . import metrics, metrics_listener
+
+        measured = metrics.Metrics(engine, sizes)
+        engine.observers.append(measured.observe)
+        addresses["metrics_address"] = await stack.enter_async_context(
+            metrics_listener.listen(address, measured.render, lambda: bool(listener.healthy))
+        )
+    return listener, addresses
+
+
+async def _drain(engine: Engine, others: Replicas | None, settings: Settings, stop: _Stop) -> None:
     engine.makes_sandboxes, engine.serves_sessions = False, settings.drain_sessions
-    await listener.set_healthy(False)
+    _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
     deadline = time.monotonic() + settings.shutdown_grace
     while not stop.now and time.monotonic() < deadline:
-        sessions = engine.sessions.values()
         if not (
-            engine.admission.admitted or any(settings.drain_sessions or s.busy for s in sessions)
+            engine.admission.admitted
+            or any(settings.drain_sessions or each.busy for each in engine.sessions.values())
+            or (others and others.peers.in_use)
         ):
             return
         await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Every setting, defined once. `foo_bar` is the flag --foo-bar and the variable EXECUTOR_FOO_BAR."""
+"""Every setting, defined once. `foo_bar` is the flag --foo-bar and variable EXECUTOR_FOO_BAR."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, DirectoryP
 
 
 def _host_and_port(address: str) -> str:
-    match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+):(\d{1,5})", address)
+    match = re.fullmatch(r"(?!unix:)(\[[\w:.%]+\]|[\w.-]{1,253}):(\d{1,5})", address, re.ASCII)
     if not match or int(match[2]) > 65535:
         raise ValueError("must be HOST:PORT, as in 127.0.0.1:50051 or [::1]:50051")
     return address
@@ -20,6 +20,13 @@ def _listener(address: str) -> str:
         return _host_and_port(address)
     if not 0 < len(address.removeprefix("unix:").encode()) < 108:
         raise ValueError("must name a socket's path, of at most 107 bytes")
+    return address
+
+
+def _reachable(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if host in ("0.0.0.0", "[::]") or int(port) == 0:
+        raise ValueError("must be this replica's own address and port, not a wildcard")
     return address
 
 
@@ -41,7 +48,7 @@ class Settings(BaseModel):
     http_listen: Address | None = None
     """Also serve POST /v1/execute at HOST:PORT. Needs the http extra."""
     metrics_listen: Address | None = None
-    """Serve Prometheus metrics at HOST:PORT."""
+    """Serve Prometheus metrics and /healthz at HOST:PORT, with no token and no TLS."""
 
     tokens_file: Path | None = None
     """Bearer tokens, one name:token a line. EXECUTOR_TOKENS takes the same, and has no flag."""
@@ -117,7 +124,11 @@ class Settings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged, as JSON lines on stderr."""
 
-    advertise: Address | None = None
+    advertise: Annotated[Address, AfterValidator(_reachable)] | None = None
     """The HOST:PORT at which other replicas reach this one."""
     replica_secret_file: FilePath | None = None
     """A secret that all replicas share, with which session ids are signed."""
+    replica_ca: FilePath | None = None
+    """With TLS, who signs the replicas' certificates, in PEM. Default: the public authorities."""
+    replica_server_name: str | None = None
+    """With TLS, the name on those certificates. Default: each replica's advertised host."""

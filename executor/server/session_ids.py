@@ -1,0 +1,48 @@
+"""Session ids that say which replica has the session.
+
+An id is NONCE_ADDRESS_SIGNATURE, each in hex. The nonce makes it unguessable, and the signature
+keeps a caller from choosing the address that a replica dials.
+"""
+
+import hmac
+import re
+import secrets
+from pathlib import Path
+
+from executor.sandbox.errors import HostError
+
+# Any caller has signatures to try guesses against, at leisure.
+_LEAST_SECRET_BYTES = 32
+_ID = re.compile("([0-9a-f]{32}_((?:[0-9a-f]{2}){1,300}))_([0-9a-f]{32})")
+
+
+class SessionIds:
+    def __init__(self, address: str, secret_file: Path) -> None:
+        """The file's first line signs. Its other lines are accepted too, for rotation."""
+        self.address = address
+        try:
+            lines = secret_file.read_bytes().splitlines()
+        except OSError as error:
+            raise HostError(f"Cannot read {secret_file}: {error.strerror}.") from None
+        self._secrets = [line.strip() for line in lines if line.strip()]
+        if min(map(len, self._secrets), default=0) < _LEAST_SECRET_BYTES:
+            raise HostError(
+                f"--replica-secret-file {secret_file} needs at least {_LEAST_SECRET_BYTES}"
+                " characters on each line. Make it with `openssl rand -hex 32`."
+            )
+
+    def new(self) -> str:
+        text = f"{secrets.token_hex(16)}_{self.address.encode().hex()}"
+        return f"{text}_{_sign(text, self._secrets[0])}"
+
+    def other_owner(self, session_id: str) -> str | None:
+        """The address of the replica that made this id, unless this one or none did."""
+        match = _ID.fullmatch(session_id)
+        if match and any(hmac.compare_digest(match[3], _sign(match[1], s)) for s in self._secrets):
+            address = bytes.fromhex(match[2]).decode()
+            return None if address == self.address else address
+        return None
+
+
+def _sign(text: str, secret: bytes) -> str:
+    return hmac.digest(secret, text.encode(), "sha256")[:16].hex()
