@@ -35,7 +35,7 @@ async def upload(
     rest: AsyncIterator[pb.UploadFileRequest],
     admission: Admission,
 ) -> pb.File:
-    """A second worker writes the file, so an upload neither waits for running code nor trusts it."""
+    """A second worker writes the file, so that it neither waits for running code nor trusts it."""
     path, size, sandbox = check_path("path", first.path), first.size_bytes, session.sandbox
     if size < 0:
         raise bad_request("size_bytes", f"must not be negative, but is {size}")

@@ -128,4 +128,11 @@ def _check_files(request: pb.ExecuteRequest) -> dict[str, bytes]:
         if path in files:
             raise bad_request(f"files[{index}].path", f"{quoted(file.path)} is given twice")
         files[path] = file.content
+    # Found only as they are put in place, this would leave some of them written.
+    for index, path in enumerate(files):
+        folder = path
+        while folder := folder.rpartition("/")[0]:
+            if folder in files:
+                problem = f"{quoted(path)} lies in {quoted(folder)}, which is given as a file"
+                raise bad_request(f"files[{index}].path", problem)
     return files

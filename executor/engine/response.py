@@ -25,9 +25,14 @@ _MIME_TYPES = mimetypes.MimeTypes().types_map[True] | {
     ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
     ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
     ".gz": "application/gzip",
+    ".ipynb": "application/x-ipynb+json",
+    ".jsonl": "application/jsonl",
+    ".log": "text/plain",
     ".md": "text/markdown",
     ".parquet": "application/vnd.apache.parquet",
     ".webp": "image/webp",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
 }
 
 
@@ -50,12 +55,7 @@ def fill(
     attached = sum(display.ByteSize() + _FIELD_BYTES for display in outcome.displays)
     attached += sum(entry.size + _FIELD_BYTES for entry in changed if entry.size < room // 2)
     room -= _add_texts(response, outcome, max(room // 2, room - attached))
-    for display in outcome.displays:
-        if (size := display.ByteSize() + _FIELD_BYTES) <= room:
-            response.displays.append(display)
-            room -= size
-        else:
-            response.truncated = outcome.displays_left_out = True
+    room -= _add_displays(response, outcome, room)
     _add_contents(response, workspace, room)
     response.code_output = summary.write(response, job, outcome, changed, summary_bytes)
 
@@ -115,6 +115,20 @@ def _add_texts(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
         used += len(text)
     if result == b"":
         response.result = ""
+    return used
+
+
+def _add_displays(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int:
+    """Leaves in the outcome those that fit, so that `code_output` tells of no others."""
+    kept, used = [], 0
+    for display in outcome.displays:
+        if used + (size := display.ByteSize() + _FIELD_BYTES) <= room:
+            response.displays.append(display)
+            kept.append(display)
+            used += size
+        else:
+            response.truncated = outcome.displays_left_out = True
+    outcome.displays = kept
     return used
 
 

@@ -1,5 +1,6 @@
 """Writes `code_output`: the outcome as one text for a model to read."""
 
+import heapq
 import signal
 
 from executor.guest import wire
@@ -9,7 +10,7 @@ from executor.v1 import executor_pb2 as pb
 from .job import Job
 from .limits import seconds
 from .outcome import Outcome
-from .output import as_utf8
+from .output import Output, as_utf8
 from .refusal import size_text
 
 MOST_BYTES = 32 << 10
@@ -28,11 +29,11 @@ def write(
     notes = _some([f"Image shown: {kind}" for kind in images], len(images), "images")
     files = [
         f"File written: {repr(entry.path)[1:-1]} ({size_text(entry.size)})"
-        for entry in changed[:_MOST_LINES_OF_A_KIND]
+        for entry in sorted(heapq.nsmallest(_MOST_LINES_OF_A_KIND, changed, key=_obscurity))
     ]
     notes += _some(files, len(changed), "files")
     verdicts = _verdicts(response, job, outcome)
-    parts = [
+    parts: list[bytes | Output] = [
         outcome.stdout,
         outcome.stderr,
         shown,
@@ -52,6 +53,11 @@ def write(
     return b"".join(texts[number] for number in sorted(texts)).decode()
 
 
+def _obscurity(entry: Entry) -> tuple[bool, int]:
+    """What a tool leaves in .git or a deep folder must not crowd out the report beside it."""
+    return "/." in f"/{entry.path}", entry.path.count("/")
+
+
 def _displays(outcome: Outcome, limit: int) -> tuple[bytes, list[str]]:
     """The text of what display() showed, and the type of each image."""
     texts, images = [], []
@@ -62,7 +68,8 @@ def _displays(outcome: Outcome, limit: int) -> tuple[bytes, list[str]]:
         plain = display.data.get("text/plain", b"")
         if not plain or plain.startswith(b"<IPython."):  # which says nothing of the content
             kinds = ("text/markdown", "text/latex", "application/json", "text/html")
-            texts.append(next((display.data[k] for k in kinds if k in display.data), plain))
+            other = plain or f"[Shown: {repr(', '.join(sorted(display.data)))[1:-1]}]".encode()
+            texts.append(next((display.data[k] for k in kinds if k in display.data), other))
         elif display is not outcome.value_display:
             texts.append(plain)
     share = max(limit // max(len(texts), 1), 1 << 10)

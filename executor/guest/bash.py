@@ -32,7 +32,12 @@ __save() {
     esac
   done
   declare -p -- "${__others[@]}"
+  # A function's patterns may need extglob to be read, whether or not it is still on.
+  echo 'shopt -s extglob'
   declare -f
+  echo "shopt -u extglob; shopt -s ${BASHOPTS//:/ }"
+  alias -p
+  umask -p
   printf '\0\0'
 } >&200 2>/dev/null
 """
@@ -50,11 +55,16 @@ _declarations = b""
 
 def run(code: str) -> int:
     """Returns the exit code, or minus the signal that ended Bash."""
-    if not keeps_state:
-        return run_command(code)
+    try:
+        return _run_with_state(code) if keeps_state else run_command(code)
+    except KeyboardInterrupt:  # which is Python's, and no error of the code's
+        return 128 + signal.SIGINT
+
+
+def _run_with_state(code: str) -> int:
     reader, writer = os.pipe()
     try:
-        earlier = _declarations + _SAVER.encode()
+        earlier = _SAVER.encode() + _declarations
         pid = _spawn(_SESSION_LOADER, {8: earlier, 9: code.encode()}, {200: writer})
         state = bytearray()
         try:
@@ -88,6 +98,7 @@ def _spawn(loader: str, texts: dict[int, bytes], passed: dict[int, int]) -> int:
                 ["bash", "-c", loader],
                 os.environb,
                 file_actions=actions,
+                setpgroup=0,  # or `trap 'kill 0' EXIT` would take a session's variables with it
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
             )
         finally:

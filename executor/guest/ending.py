@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import io
+import sys
 import threading
 
 # Each wraps the next, and must write out what it holds before that one closes.
@@ -22,6 +23,11 @@ def finish() -> int:
                 left.flush()
             else:
                 left.__del__()
+    # Until it is closed, a database may keep its newest rows in a second file.
+    if sqlite := sys.modules.get("_sqlite3"):
+        for connection in (o for o in objects if type(o) is sqlite.Connection):
+            with contextlib.suppress(Exception):
+                connection.close()
     return 0
 
 

@@ -1,9 +1,32 @@
 """Gives one execution its environment variables and streams."""
 
+import contextlib
 import io
 import os
+import resource
 import sys
 import time
+
+# The kernel leaves at least 128 MiB free below the stack.
+_STACK_BYTES = 120 << 20
+# Streams that the code has put over a standard stream's buffer, which they close when freed.
+_wrappers: set[object] = set()
+
+
+def prepare() -> None:
+    """Runs in the template."""
+    # Code that raises the recursion limit would otherwise crash, and take a session's variables.
+    with contextlib.suppress(ValueError):  # the host's hard limit is lower
+        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
+    # A stream remembers whether it can seek. The template's log can, and a worker's pipes cannot.
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        log, (reader, writer) = os.dup(descriptor), os.pipe()
+        os.dup2(writer, descriptor)
+        _open_stream(name, descriptor)
+        os.dup2(log, descriptor)
+        for spare in (log, reader, writer):
+            os.close(spare)
 
 
 def apply(encoded: bytes) -> dict[str, str | None]:
@@ -36,17 +59,32 @@ def update(variables: dict[str, str | None]) -> None:
 
 
 def reopen_if_closed(name: str, descriptor: int) -> None:
+    stream = getattr(sys, name, None)
     try:
-        closed = getattr(sys, name).closed
+        closed = stream.closed  # type: ignore[union-attr]
     except ValueError:  # detached
         closed = True
     except AttributeError:
-        closed = getattr(sys, name, None) is None
+        closed = stream is None
     if closed:
-        raw = io.FileIO(descriptor, "w", closefd=False)
-        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+        _open_stream(name, descriptor)
+    elif stream is not getattr(sys, f"__{name}__") and _is_over(stream, name):
+        _wrappers.add(stream)  # the next cell may start by wrapping the buffer again
+
+
+def _is_over(stream: object, name: str) -> bool:
+    return type(stream) is io.TextIOWrapper and getattr(stream, "name", None) == f"<{name}>"
+
+
+def _open_stream(name: str, descriptor: int) -> None:
+    """As Python opens it when told not to buffer."""
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    raw.name = f"<{name}>"
+    errors = "surrogateescape" if name == "stdout" else "backslashreplace"
+    stream = io.TextIOWrapper(raw, "utf-8", errors, "\n", write_through=True)
+    stream.mode = "w"  # type: ignore[misc]
+    setattr(sys, name, stream)
+    setattr(sys, f"__{name}__", stream)
 
 
 def _folders(path: str | None) -> list[str]:

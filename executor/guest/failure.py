@@ -39,7 +39,7 @@ def report(error: BaseException, *, to_stderr: bool) -> int:
     if to_stderr:
         with contextlib.suppress(BaseException):
             sys.excepthook(type(error), error, error.__traceback__)
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 130 if to_stderr and isinstance(error, KeyboardInterrupt) else 1
 
 
 def _from_users_code(frames: TracebackType | None) -> TracebackType | None:

@@ -77,8 +77,8 @@ class Inbox:
         self.discard()
 
     def _close(self) -> None:
-        if self._file not in (None, self.stdin):
-            os.close(self._file)  # type: ignore[arg-type]
+        if self._file is not None and self._file != self.stdin:
+            os.close(self._file)
         self._file = None
 
 

@@ -1,32 +1,47 @@
 """Shows each matplotlib figure exactly once, whichever backend the code picks."""
 
+import functools
 import io
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-# Sends a display. Unset until matplotlib is loaded, and in a script.
-_publish: Callable[[dict[str, Any]], None] | None = None
+import sitecustomize  # type: ignore[import-not-found]
+
+_NEED_A_SCREEN = ("gtk", "ipympl", "macosx", "nbagg", "notebook", "qt", "tk", "web", "widget", "wx")
+
+# Unset in a script, where matplotlib acts as it does on any machine without a screen.
+_shell: Any = None
 # The picture last sent of each figure, during this cell.
 _sent: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
-_in_script = False
 
 
 def connect(shell: Any) -> None:
-    global _publish
-    manager = sys.modules["matplotlib.backend_bases"].FigureManagerBase
-    manager.show = lambda self: _show(self.canvas.figure)
-    manager.pyplot_show = classmethod(lambda _, **__: _show_open_figures())
-    if not _in_script:
-        _publish = shell.display_pub.publish
-        figure = sys.modules["matplotlib.figure"].Figure
-        shell.display_formatter.formatters["image/png"].for_type(figure, _render_to_send)
+    global _shell
+    _shell = shell
+    sitecustomize.when_imported("matplotlib.figure", _adjust_figures)
+    sitecustomize.when_imported("matplotlib.pyplot", _adjust_pyplot)
 
 
 def disconnect() -> None:
-    global _publish, _in_script
-    _publish, _in_script = None, True
+    global _shell
+    _shell = None
+
+
+def is_figure(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ()))
+
+
+def show(figure: Any) -> None:
+    """Sends a figure, unless this cell has sent it and it has not changed since."""
+    earlier = _sent.get(figure)
+    if _shell is None or (earlier and not figure.stale):
+        return
+    png = render(figure)
+    figure.stale = False  # matplotlib sets it again at any change
+    if png and png != earlier:
+        _sent[figure] = png
+        _shell.display_pub.publish({"image/png": png, "text/plain": repr(figure)})
 
 
 def finish_cell() -> None:
@@ -34,12 +49,6 @@ def finish_cell() -> None:
         _show_open_figures()
     finally:
         _sent.clear()
-
-
-def was_just_shown(value: object) -> bool:
-    """Whether this is a figure that this cell has sent, and has not changed since."""
-    sent = next((png for figure, png in _sent.items() if figure is value), None)
-    return sent is not None and sent == render(value)
 
 
 def render(figure: Any) -> bytes | None:
@@ -52,24 +61,42 @@ def render(figure: Any) -> bytes | None:
     return png.getvalue()
 
 
-def _render_to_send(figure: Any) -> bytes | None:
-    if png := render(figure):
-        _sent[figure] = png
-    return png
-
-
-def _show(figure: Any) -> None:
-    earlier = _sent.get(figure)
-    if _publish and (png := _render_to_send(figure)) and png != earlier:
-        _publish({"image/png": png, "text/plain": repr(figure)})
-
-
 def _show_open_figures() -> None:
-    if not _publish or not (helpers := sys.modules.get("matplotlib._pylab_helpers")):
+    """Closes them too, so that the next plot starts on a new figure."""
+    if _shell is None or not (helpers := sys.modules.get("matplotlib._pylab_helpers")):
         return
+    failure = None
     try:
-        for _, manager in sorted(helpers.Gcf.figs.items()):
-            _show(manager.canvas.figure)
+        for number, manager in sorted(helpers.Gcf.figs.items()):
+            try:
+                show(manager.canvas.figure)
+            except Exception as error:
+                error.add_note(f"Figure {number} could not be drawn.")
+                failure = failure or error
     finally:
         # Also after a failure, or a figure that cannot be drawn would fail every later cell.
         helpers.Gcf.destroy_all()
+    if failure:
+        raise failure
+
+
+def _adjust_figures(figures: Any) -> None:
+    # Not through the figure's manager, which a closed figure no longer has.
+    figures.Figure.show = lambda figure, warn=True: show(figure)
+    if _shell:
+        _shell.display_formatter.ipython_display_formatter.for_type(figures.Figure, show)
+
+
+def _adjust_pyplot(pyplot: Any) -> None:
+    switch_backend = pyplot.switch_backend
+
+    @functools.wraps(pyplot.show)
+    def show_all(*_: object, **__: object) -> None:
+        _show_open_figures()
+
+    @functools.wraps(switch_backend)
+    def switch_without_screen(newbackend: Any) -> None:
+        needs_screen = _shell and str(newbackend).lower().startswith(_NEED_A_SCREEN)
+        switch_backend("agg" if needs_screen else newbackend)
+
+    pyplot.show, pyplot.switch_backend = show_all, switch_without_screen

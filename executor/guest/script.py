@@ -1,18 +1,14 @@
 """Runs code as `python main.py` would."""
 
 import builtins
-import contextlib
 import importlib.machinery
 import os
-import resource
 import sys
 import types
 
 from . import cell, wire
 
 _PATH = f"{wire.WORKSPACE}/{wire.SCRIPT_NAME}"
-# The kernel leaves at least 128 MiB free below the stack.
-_STACK_BYTES = 120 << 20
 # What every interpreter has loaded before it runs a script.
 _AT_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat"})
 
@@ -21,9 +17,6 @@ def run(_: str) -> int:
     """The server has put the code into the workspace."""
     cell.remove_shell()
     _unload_shadowed_modules()
-    with contextlib.suppress(ValueError):  # the host's hard limit is lower
-        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
     main = types.ModuleType("__main__")
     vars(main).update(
         __file__=_PATH,

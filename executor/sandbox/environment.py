@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from executor.guest import wire
 
@@ -45,7 +46,7 @@ class Environment:
 
     def packages(self) -> dict[str, str]:
         visible = [folder for folder in self.import_path if self.shows(Path(folder))]
-        found = metadata.distributions(path=visible)
+        found = filter(self._has_source, metadata.distributions(path=visible))
         # Reversed, so that the copy which is imported wins.
         return dict(reversed([(each.name, each.version) for each in found if each.name]))
 
@@ -53,6 +54,13 @@ class Environment:
         """Whether the code can reach this file of the host."""
         sources = (os.path.realpath(mount.source) for mount in self.mounts if not mount.is_link)
         return any(path.resolve().is_relative_to(source) for source in sources)
+
+    def _has_source(self, package: metadata.Distribution) -> bool:
+        """After `pip install -e`, the modules lie in a folder that the code may not see."""
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        if not origin.get("dir_info", {}).get("editable"):
+            return True
+        return self.shows(Path(unquote(urlsplit(origin["url"]).path)))
 
 
 def inspect(python: Path, extra_mounts: list[str]) -> Environment:
@@ -111,7 +119,9 @@ def _without_alias(target: str) -> str:
 
 
 def _operators_mount(text: str, mounts: list[Mount]) -> Mount:
-    source, _, target = text.partition(":")
+    source, _, target = text.removesuffix(":ro").partition(":")  # as Docker's users will write
+    if not source or ":" in target:
+        raise HostError(f"Cannot mount {text}: write SOURCE or SOURCE:TARGET. It is read-only.")
     source = os.path.abspath(source)
     place = Path(_without_alias(os.path.normpath(target or source)))
     if not os.path.exists(source):

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 _CJK_NAMES = (
     *("SimHei", "Microsoft YaHei", "WenQuanYi Zen Hei", "WenQuanYi Micro Hei", "Noto Sans CJK SC"),
     *("Arial Unicode MS", "MS Gothic", "IPAexGothic", "Malgun Gothic", "NanumGothic"),
+    *("SimSun", "KaiTi", "FangSong", "STHeiti", "STSong", "Heiti SC", "Heiti TC", "PingFang SC"),
+    *("Microsoft JhengHei", "Noto Sans CJK TC", "Noto Sans CJK KR", "Source Han Sans SC"),
+    *("Noto Sans SC", "Hiragino Sans", "Meiryo", "Yu Gothic", "IPAGothic", "AppleGothic"),
 )
 _waiting: dict[str, Callable[[Any], None]] = {}
 
@@ -55,8 +58,21 @@ class _Watcher:
         return spec
 
 
-def _add_cjk_fallback(fonts: Any) -> None:
-    """Ends every list of fonts with one that has CJK, since styles and themes reset the lists."""
+def _adjust_fonts(fonts: Any) -> None:
+    said: set[str] = set()
+
+    def is_new(record: Any) -> bool:
+        """matplotlib reports a missing font for each label, hundreds of times a plot."""
+        new = (message := record.getMessage()) not in said
+        said.add(message)
+        return new
+
+    fonts._log.addFilter(is_new)
+    _add_fallbacks(fonts)
+
+
+def _add_fallbacks(fonts: Any) -> None:
+    """Ends every list of fonts with DejaVu and a CJK font, since styles reset the lists."""
     import dataclasses
     import importlib.util
 
@@ -69,7 +85,11 @@ def _add_cjk_fallback(fonts: Any) -> None:
     added, known = manager.ttflist[-1], {font.name for font in manager.ttflist}
     manager.ttflist += [dataclasses.replace(added, name=n) for n in _CJK_NAMES if n not in known]
     find = manager._find_fonts_by_props
-    manager._find_fonts_by_props = lambda *args, **options: [*find(*args, **options), path]
+    # The CJK font lacks many accented letters.
+    last = [manager.findfont(fonts.FontProperties(["DejaVu Sans"], "normal", "normal", 400)), path]
+    manager._find_fonts_by_props = lambda *args, **options: list(
+        dict.fromkeys([*find(*args, **options), *last])
+    )
 
 
 def _start_by_fork(multiprocessing: Any) -> None:
@@ -85,7 +105,7 @@ def _cpu_count() -> int:
 
 _INSTALLED = (sys.prefix, sys.base_prefix)
 sys.meta_path.insert(0, _Watcher)
-when_imported("matplotlib.font_manager", _add_cjk_fallback)
+when_imported("matplotlib.font_manager", _adjust_fonts)
 when_imported("multiprocessing", _start_by_fork)
 os.cpu_count = _cpu_count
 if hasattr(os, "process_cpu_count"):
