@@ -1,6 +1,6 @@
 """`make soak`: mixed calls from many clients, with misbehaving code and killed processes.
 
-It fails if an answer is not its request's, or if the server ends up holding more than it began with.
+It fails if an answer is not its request's, or if the server ends up holding more than before.
 """
 
 import collections
@@ -31,7 +31,7 @@ KINDS = {
     "pandas": (3, "import pandas; pandas.Series([1]).sum()", {}, pb.STATUS_OK),
     "raise": (5, "1 / 0", {}, pb.STATUS_ERROR),
     "crash": (2, "import os; os.abort()", {}, pb.STATUS_CRASHED),
-    "noise": (1, "import os, time; os.write(1001, b'\\xff' * 9); time.sleep(60)", {}, pb.STATUS_CRASHED),
+    "noise": (1, "os.write(1001, b'\\xff' * 9); os.system('sleep 60')", {}, pb.STATUS_CRASHED),
     "flood": (1, "import os\nfor _ in range(50): os.write(2, b'x' * 65536)", {}, pb.STATUS_OK),
     "sleep": (1, "import time; time.sleep(60)", {"timeout": duration(0.5)}, pb.STATUS_TIME_LIMIT),
     "spin": (0.5, "while True: pass", {"cpu_time": duration(0.05)}, pb.STATUS_CPU_LIMIT),
@@ -103,7 +103,7 @@ class Soak:
         """Workers and keepers often; nurseries, templates and nsjail seldom."""
         chance = random.Random(0)
         while not self.done.wait(0.25):
-            with contextlib.suppress(psutil.Error, IndexError):
+            with contextlib.suppress(psutil.Error, IndexError, ValueError):
                 nsjail = chance.choice(psutil.Process(self.server.process.pid).children())
                 family = [nsjail, *nsjail.children(recursive=True)]
                 pillars = [

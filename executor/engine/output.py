@@ -1,5 +1,8 @@
 """Keeps both ends of a stream of any length, in bounded memory."""
 
+import codecs
+import re
+
 from executor.guest import wire
 
 
@@ -32,8 +35,11 @@ class Output:
         if self._is_whole():
             text = as_utf8(self._head + self._tail)
             return wire.clip(text, limit), len(text) > limit
-        head, tail = as_utf8(self._head), as_utf8(self._tail)
-        size = self.size - len(self._head) - len(self._tail) + len(head) + len(tail)
+        # Characters split at the gap belong to it, and are not to be replaced.
+        start, used = codecs.utf_8_decode(self._head, "replace", False)
+        end = re.sub(rb"\A[\x80-\xbf]{1,3}", b"", self._tail[:3]) + self._tail[3:]
+        head, tail = start.encode(), as_utf8(end)
+        size = len(head) + (self.size - used - len(end)) + len(tail)
         return wire.join_ends(head, tail, size, limit), True
 
     def _is_whole(self) -> bool:
