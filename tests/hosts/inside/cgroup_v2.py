@@ -1,0 +1,105 @@
+"""What a server does to its cgroup. Run by test_kinds.py, as root in the virtual machine."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.hosts.ordinary import SETPRIV, USER
+from tests.support import start_server, wait_until
+
+TOP = Path("/sys/fs/cgroup")
+
+
+def joining(cgroup):
+    return ["sh", "-c", f'echo 0 >{cgroup}/cgroup.procs && exec "$@"', "sh"]
+
+
+def cgroup_of(pid):
+    return TOP / Path(f"/proc/{pid}/cgroup").read_text().strip().removeprefix("0::/")
+
+
+def state(cgroup):
+    names = ("cgroup.subtree_control", "cgroup.type", "cgroup.procs", "memory.max", "pids.max")
+    children = [path for path in cgroup.iterdir() if path.is_dir()]
+    return children, [(cgroup / name).read_text() for name in names]
+
+
+@contextlib.contextmanager
+def bystander(cgroup):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        (cgroup / "cgroup.procs").write_text(str(process.pid))
+        yield process
+
+
+@pytest.fixture(autouse=True)
+def controllers(throwaway_machine):
+    (TOP / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+
+
+@pytest.fixture
+def delegated(request):
+    """Made by hand, since systemd would remove its own before anyone could look."""
+    cgroup = TOP / request.node.name
+    cgroup.mkdir()
+    for name in ("", "cgroup.procs", "cgroup.subtree_control", "cgroup.threads"):
+        os.chown(cgroup / name, USER, USER)
+    return cgroup
+
+
+def test_stopped_server_leaves_its_cgroup_as_it_was(delegated):
+    (delegated / "memory.max").write_text("1G")
+    before = state(delegated)
+    with start_server(prefix=[*joining(delegated), *SETPRIV]) as server:
+        assert server.logged("limits are held by the kernel")
+        assert server.api.call("CreateSession").session.limits.memory_bytes < 1 << 29
+        places = {cgroup_of(process.pid) for process in server.descendants()}
+        assert len(places) > 1 and all(place.is_relative_to(delegated) for place in places)
+        server.process.terminate()
+        assert server.process.wait() == 0
+    assert state(delegated) == before
+
+
+def test_server_that_shares_its_cgroup_moves_nobody(delegated):
+    with bystander(delegated) as other:
+        before = state(delegated)
+        # As root, whom nothing but the server's own rule holds back.
+        with start_server(prefix=joining(delegated)) as server:
+            (warning,) = server.logged("limits are held by sampling, which a burst can outrun")
+            assert warning["cause"] == f"the server shares {delegated} with other processes"
+            assert cgroup_of(other.pid) == cgroup_of(server.process.pid) == delegated
+        assert state(delegated) == before
+
+
+def test_server_stops_around_a_process_that_was_put_beside_it(delegated):
+    """As `docker exec` and a probe's command are."""
+    with start_server(prefix=joining(delegated)) as server:
+        leaf = cgroup_of(server.process.pid)
+        with bystander(leaf) as other:
+            server.process.terminate()
+            assert server.process.wait() == 0
+            assert cgroup_of(other.pid) == leaf and server.logged("left a cgroup")
+
+
+def test_next_start_removes_a_killed_servers_tree_and_spares_a_live_ones():
+    # Only the top cgroup can hold both processes and controllers, and so several servers.
+    def trees():
+        return set(TOP.glob("executor-*"))
+
+    with start_server(prefix=joining(TOP)) as live, live.api.session() as session:
+        session.run("kept = 42")
+        lives = trees()
+        with start_server(prefix=joining(TOP)) as killed:
+            session_id = killed.api.call("CreateSession").session.id
+            killed.api.bash("sleep 600 &", session_id=session_id)
+            orphans = killed.descendants()
+            killed.process.kill()
+        wait_until(lambda: not psutil.wait_procs(orphans, timeout=0)[1])
+        (left,) = trees() - lives
+        with start_server(prefix=joining(TOP)):
+            assert not left.exists() and lives < trees()
+        assert trees() == lives and session.value("kept") == 42
+    assert not trees()
