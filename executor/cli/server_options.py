@@ -32,10 +32,8 @@ def options() -> list[click.Parameter]:
             details = {"type": click.Choice(typing.get_args(field.annotation))}
         if field.default not in (None, []) and "Default:" not in text:
             text += f" Default: {default_text(field.default)}."
-        variable = f"EXECUTOR_{name.upper()}"
-        made.append(
-            click.Option([f"--{flag}"], default=None, envvar=variable, help=text, **details)
-        )
+        details |= {"envvar": f"EXECUTOR_{name.upper()}", "show_envvar": True}
+        made.append(click.Option([f"--{flag}"], default=None, help=text, **details))
     return made
 
 

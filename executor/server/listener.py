@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from executor.sandbox.errors import HostError
 from executor.v1 import executor_pb2 as pb
 from executor.v1 import executor_pb2_grpc
 
-from . import access
+from . import access, sockets
 from .settings import Settings
 
 SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"].full_name
@@ -73,11 +72,8 @@ async def listen(
 def _bind(server: grpc.aio.Server, settings: Settings) -> str:
     address, credentials = settings.listen, access.load_tls(settings)
     path = address.removeprefix("unix:") if address.startswith("unix:") else None
-    if path:
-        # gRPC would replace the socket of a server that is running.
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(path) == 0:
-                raise HostError(f"Cannot listen on {address}: another server does.")
+    if sockets.is_taken(address):
+        raise HostError(f"Cannot listen on {address}: another server does.")
     umask = os.umask(0o777 & ~int(settings.socket_mode, 8)) if path else None
     try:
         if credentials:

@@ -1,8 +1,26 @@
-"""Opens the TCP ports for HTTP and metrics. gRPC opens its own."""
+"""Opens the ports for HTTP and metrics, and looks ahead for gRPC, which opens its own."""
 
+import contextlib
+import errno
 import socket
 
 from executor.sandbox.errors import HostError
+
+
+def is_taken(address: str) -> bool:
+    """gRPC would replace a running server's socket, or settle for one of a name's addresses."""
+    if address.startswith("unix:"):
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(address.removeprefix("unix:")) == 0
+    host, port = address.rsplit(":", 1)
+    with contextlib.suppress(socket.gaierror, UnicodeError):  # gRPC will fail too
+        for family, *_, place in socket.getaddrinfo(host.strip("[]"), port):
+            try:
+                socket.create_server(place, family=family).close()
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    return True
+    return False
 
 
 def bind(flag: str, address: str) -> tuple[socket.socket, str]:
