@@ -171,6 +171,9 @@ def _run_in_loop(parts: list[CodeType]) -> Any:
             loop.run_until_complete(asyncio.wait([task]))
         if not task.cancelled():
             task.exception()
+        # One more turn, or the task's order to stop the loop might stop a later cell.
+        loop.stop()
+        loop.run_forever()
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:

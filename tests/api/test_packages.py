@@ -1,0 +1,78 @@
+"""pip, GetServerInfo and the libraries of the `data` extra."""
+
+import json
+
+import pytest
+
+from executor.v1 import executor_pb2 as pb
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "!pip install numpy",
+        "%pip install -U numpy",
+        "pip install numpy",
+        "import sys\n!{sys.executable} -m pip install 'numpy>=1'",
+    ],
+)
+def test_pip_in_a_cell(api, code):
+    (line,) = api.run(code).code_output.splitlines()
+    assert line.startswith("Requirement already satisfied: numpy (")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--upgrade pip", "Python_Docx 'pandas[excel]>1'", "sklearn PIL sqlite3", "-r list", "-rlist"],
+)
+def test_pip_install_succeeds_for_what_is_there(api, arguments):
+    wanted = b"numpy>=1  # why\n\nnope; sys_platform == 'win32'\n"
+    response = api.bash(f"pip3 install -q {arguments}", files=[{"path": "list", "content": wanted}])
+    assert (response.status, response.code_output) == (pb.STATUS_OK, "")
+
+
+@pytest.mark.parametrize("wanted", ["nope", "numpy==0.1", "./folder", "folder"])
+def test_pip_install_says_who_can_add_the_rest(api, wanted):
+    response = api.bash(f"mkdir folder; pip install pandas {wanted}")
+    assert response.exit_code == 1 and f"cannot install {wanted}." in response.stderr
+    assert "no network" in response.stderr and "operator" in response.stderr
+
+
+def test_server_info_agrees_with_what_code_finds(api):
+    info = api.call("GetServerInfo")
+    assert info.version and info.enforcement
+    assert info.languages["python"] == api.value("import platform; platform.python_version()")
+    assert api.bash("echo $BASH_VERSION").stdout.startswith(info.languages["bash"] + "(")
+    listed = json.loads(api.bash("pip list --format=json").stdout)
+    assert info.packages.items() <= {row["name"]: row["version"] for row in listed}.items()
+    version = api.value("import numpy; numpy.__version__")
+    assert info.packages["numpy"] == version
+    shown = api.bash("pip --version >&2 && pip freeze | grep ^numpy= && pip show numpy nope")
+    assert shown.stdout == f"numpy=={version}\nName: numpy\nVersion: {version}\n"
+
+
+def test_the_advertised_maximum_is_accepted(api):
+    assert api.value("1", limits=api.call("GetServerInfo").max_limits) == 1
+
+
+def test_documents_can_be_written_and_read_back(api):
+    code = """
+import docx, pandas, pptx, pypdf, sqlite3
+from reportlab.pdfgen.canvas import Canvas
+table = pandas.DataFrame({"n": [1, 2]})
+table.to_parquet("a.parquet")
+table.to_excel("a.xlsx", engine="xlsxwriter")
+table.to_sql("t", db := sqlite3.connect("a.db"))
+tables = [pandas.read_excel("a.xlsx", engine=name) for name in ("openpyxl", "calamine")]
+tables += [pandas.read_parquet("a.parquet"), pandas.read_sql("select * from t", db)]
+word = docx.Document(); word.add_paragraph("word"); word.save("a.docx")
+pptx.Presentation().save("a.pptx")
+page = Canvas("a.pdf"); page.drawString(9, 9, "page"); page.save()
+(
+    [int(each.n.sum()) for each in tables],
+    docx.Document("a.docx").paragraphs[0].text,
+    len(pptx.Presentation("a.pptx").slides),
+    pypdf.PdfReader("a.pdf").pages[0].extract_text().strip(),
+)
+"""
+    assert api.value(code) == ([3, 3, 3, 3], "word", 0, "page")
