@@ -32,7 +32,7 @@ def pytest_command(enforcement, *paths, patience, wrapper=""):
 
 
 def assert_all_passed(output):
-    assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", output.splitlines()[-1])
+    assert re.fullmatch(r"\d+ passed(, \d+ (deselected|warnings?))* in .*", output.splitlines()[-1])
 
 
 def pytest_here(*arguments, prefix=()):
