@@ -4,6 +4,8 @@ import datetime
 import json
 import logging
 
+import grpc
+
 from executor.engine.call import Caller
 from executor.engine.limits import seconds
 from executor.v1 import executor_pb2 as pb
@@ -25,9 +27,16 @@ class _Json(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs an error when a write fails just before it hears that the caller has left."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (record.name.startswith("grpc.") and isinstance(error, grpc.aio.InternalError))
+
+
 def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
+    handler.addFilter(_is_news)
     # Only ours: at their debug levels, libraries log what passes through them.
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("executor").setLevel(level.upper())

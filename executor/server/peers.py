@@ -28,8 +28,8 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.client_idle_timeout_ms", 60_000),
     # A machine that has vanished closes no connection.
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 5000),
-    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]

@@ -84,18 +84,26 @@ class Owner:
 
     async def _explain_break(self, method: str, failure: Relayed, stub: Any) -> Exception:
         """A caller repeats a broken call, and would take SESSION_NOT_FOUND for "it never ran"."""
+        if await self._has_session(stub):
+            # A broken connection like any other, which has no reason.
+            failure.status.code = grpc.StatusCode.UNAVAILABLE.value[0]
+            failure.status.message = "the connection to the session's replica broke"
+            return failure
+        if method.startswith("Execute"):
+            return Refusal(Reason.SANDBOX_LOST, "the session's replica was lost in this call")
+        return no_session()
+
+    async def _has_session(self, stub: Any) -> bool:
         request = pb.GetSessionRequest(session_id=self._session_id)
-        try:
-            await stub.GetSession(request, metadata=self._metadata, timeout=CONNECT_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
-                if not method.startswith("Execute"):
-                    return no_session()
-                return Refusal(Reason.SANDBOX_LOST, "the session's replica was lost in this call")
-        # The session lives, so this is a broken connection like any other, which has no reason.
-        failure.status.code = grpc.StatusCode.UNAVAILABLE.value[0]
-        failure.status.message = "the connection to the session's replica broke"
-        return failure
+        for _ in range(2):  # the first try may still go down the broken connection
+            try:
+                await stub.GetSession(request, metadata=self._metadata, timeout=CONNECT_SECONDS)
+                return True
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in _BROKEN:
+                    return error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+            await asyncio.sleep(0.1)
+        return False
 
 
 async def _write_all(call: Any, messages: AsyncIterator[object]) -> None:

@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import socket
 import subprocess
 
@@ -121,13 +122,14 @@ def test_a_body_is_bounded_whether_or_not_it_says_its_size(server):
 
 
 def test_unfinished_bodies_are_bounded_together(server):
-    request = json.dumps({"code": "1"}).encode().ljust(8 * MIB)
     with contextlib.ExitStack() as stack:
-        for _ in range(4):
-            connection = send(server, b" " * 63 * MIB, headers={"Content-Length": 64 * MIB})
-            stack.callback(connection.close)
-        wait_until(lambda: post(server, request).status == 429)
-    wait_until(lambda: post(server, request).status == 200)
+        connections = {}
+        for _ in range(5):
+            connection = send(server, b" " * 60 * MIB, headers={"Content-Length": 64 * MIB})
+            connections[connection.sock] = stack.enter_context(contextlib.closing(connection))
+        (answered, *_), _, _ = select.select(connections, [], [])
+        assert read_reply(connections[answered]).failure == (429, "SERVER_BUSY")
+    wait_until(lambda: post(server, b"{}".ljust(32 * MIB)).status == 200)
 
 
 def test_files_that_do_not_fit(server):

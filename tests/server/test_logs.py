@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.server.callers import ALICE, HTTP, TOKENS, TRACE_ID, TRACEPARENT, post
-from tests.support import ROOT, Api, start_server, wait_until
+from tests.support import MIB, ROOT, Api, start_server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,16 @@ def test_a_cancelled_call_is_logged(server, api):
     next(events)
     events.cancel()
     assert line_for(server, execution_id)["status"] == "INTERRUPTED"
+
+
+def test_a_caller_who_leaves_in_mid_download_is_no_error(server, api):
+    with api.session() as session:
+        session.upload("a", bytes(8 * MIB))
+        for _ in range(100):
+            chunks = session.call("DownloadFile", path="a")
+            next(chunks)
+            chunks.cancel()
+    assert '"level": "error"' not in server.log()
 
 
 def test_every_line_is_json(server):
