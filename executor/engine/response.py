@@ -50,7 +50,7 @@ def fill(
     room = job.response_bytes - _FIXED_BYTES - summary_bytes
     response.truncated = outcome.clipped or outcome.displays_left_out or unnamed
 
-    room -= _add_error(response, outcome, room // 12)
+    room -= _add_error(response, outcome, room // 2)
     room -= _add_names(response, changed, room // 3)
     attached = sum(display.ByteSize() + _FIELD_BYTES for display in outcome.displays)
     attached += sum(entry.size + _FIELD_BYTES for entry in changed if entry.size < room // 2)
@@ -70,15 +70,19 @@ def slim(response: pb.ExecuteResponse) -> pb.ExecuteResponse:
             small.files.extend(describe(file.path, file.size_bytes) for file in value[:20])
         elif field.name != "displays":
             small.MergeFrom(pb.ExecuteResponse(**{field.name: value}))
+    if small.HasField("error"):
+        small.error.message = wire.clip(small.error.message.encode(), 8 << 10).decode()
     small.truncated = True
     small.stdout_truncated |= small.stdout != response.stdout
     return small
 
 
-def _add_error(response: pb.ExecuteResponse, outcome: Outcome, room_each: int) -> int:
+def _add_error(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int:
     if outcome.error is None:
         return 0
-    texts = [wire.clip(text, room_each) for text in outcome.error]
+    # The message has most, since some agents raise their final answer.
+    shares = (room // 16, room * 5 // 8, room // 4)
+    texts = [wire.clip(text, share) for text, share in zip(outcome.error, shares, strict=True)]
     error = response.error
     error.name, error.message, error.traceback = (text.decode() for text in texts)
     response.truncated |= tuple(texts) != outcome.error

@@ -16,7 +16,8 @@ def finish() -> int:
     atexit._run_exitfuncs()
     # The template's objects are frozen, so these are only the code's.
     objects = gc.get_objects()
-    finalizing = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    kinds = set(map(type, objects))
+    finalizing = {kind for kind in kinds if hasattr(kind, "__del__")}
     for left in sorted((o for o in objects if type(o) in finalizing), key=_rank):
         with contextlib.suppress(Exception):
             if isinstance(left, io.IOBase) and _is_standard_stream(left):
@@ -24,7 +25,7 @@ def finish() -> int:
             else:
                 left.__del__()
     # Until it is closed, a database may keep its newest rows in a second file.
-    if sqlite := sys.modules.get("_sqlite3"):
+    if (sqlite := sys.modules.get("_sqlite3")) and sqlite.Connection in kinds:
         for connection in (o for o in objects if type(o) is sqlite.Connection):
             with contextlib.suppress(Exception):
                 connection.close()

@@ -1,6 +1,7 @@
 """Gives one execution its environment variables and streams."""
 
 import contextlib
+import ctypes
 import io
 import os
 import resource
@@ -15,10 +16,7 @@ _wrappers: set[object] = set()
 
 def prepare() -> None:
     """Runs in the template."""
-    # Code that raises the recursion limit would otherwise crash, and take a session's variables.
-    with contextlib.suppress(ValueError):  # the host's hard limit is lower
-        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
+    _grow_stack()
     # A stream remembers whether it can seek. The template's log can, and a worker's pipes cannot.
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         log, (reader, writer) = os.dup(descriptor), os.pipe()
@@ -27,6 +25,20 @@ def prepare() -> None:
         os.dup2(log, descriptor)
         for spare in (log, reader, writer):
             os.close(spare)
+
+
+def _grow_stack() -> None:
+    """Code that raises the recursion limit would otherwise crash, and take a session's variables.
+
+    The stack is stretched once and the limit put back, since other programs would inherit it as
+    the size of each thread's stack. Pages that are never touched cost nothing.
+    """
+    limits, libc = resource.getrlimit(resource.RLIMIT_STACK), ctypes.CDLL(None)
+    with contextlib.suppress(ValueError):  # the host's hard limit is lower
+        far_end = ctypes.c_size_t.in_dll(libc, "__libc_stack_end").value - _STACK_BYTES
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES + (4 << 20), limits[1]))
+        libc.access(ctypes.c_void_p(far_end), 0)  # a system call, so that failure is no crash
+        resource.setrlimit(resource.RLIMIT_STACK, limits)
 
 
 def apply(encoded: bytes) -> dict[str, str | None]:

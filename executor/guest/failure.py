@@ -33,7 +33,7 @@ def report(error: BaseException, *, to_stderr: bool) -> int:
     channel.send(
         Kind.ERROR,
         channel.fit(name, wire.NAME_BYTES),
-        channel.fit(message, min(channel.text_bytes, wire.TRACEBACK_BYTES)),
+        channel.fit(message, channel.text_bytes),
         channel.fit(text or f"{name}\n", wire.TRACEBACK_BYTES),
     )
     if to_stderr:

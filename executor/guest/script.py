@@ -28,8 +28,9 @@ def run(_: str) -> int:
     sys.modules["__main__"] = main
     sys.argv = [wire.SCRIPT_NAME]
     sys.path[0] = wire.WORKSPACE
+    # The request held text, so a coding line must not have it decoded a second time.
     with open(_PATH, "rb") as file:
-        program = compile(file.read(), _PATH, "exec", dont_inherit=True)
+        program = compile(file.read().decode("utf-8-sig"), _PATH, "exec", dont_inherit=True)
     exec(program, vars(main))
     return 0
 

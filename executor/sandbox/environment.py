@@ -15,7 +15,10 @@ from .errors import HostError
 GUEST = "/opt/executor/_executor"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 # No secrets live in these, and ordinary programs need them.
-_ETC = ("alternatives", "fonts", "ld.so.cache", "mime.types", "ssl/certs", "protocols", "services")
+_ETC = (
+    *("alternatives", "fonts", "ld.so.cache", "mime.types", "os-release"),
+    *("protocols", "services", "ssl/certs"),
+)
 # Not the whole prefix, which may be a project's folder or hold a pip.conf with a password.
 _IN_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg")
 _RESERVED = ("/dev", "/proc", "/opt/executor")

@@ -140,6 +140,10 @@ def test_any_exception_is_exit_code_1(api, code, name):
     assert name in response.code_output and "_executor" not in response.code_output
 
 
+def test_a_long_message_comes_back_whole(api):
+    assert api.run("raise ValueError('a' * 1_000_000)").error.message == "a" * 1_000_000
+
+
 def test_deep_recursion_has_the_stack_that_it_needs(api):
     code = (
         "import functools, sys\nsys.setrecursionlimit(10**6)\n@functools.cache\n"

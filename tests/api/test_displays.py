@@ -86,7 +86,8 @@ def test_a_figure_that_cannot_be_drawn_costs_nothing_else(api_session):
 )
 def test_labels_in_many_scripts_are_drawn(api, style):
     # matplotlib warns of each letter that no font has.
-    response = api.run(f"{PLOT}{style}\nplt.title('éőğș αά Жї 销售额 売上ひカ 매출');")
+    title = "plt.title('éőğș αά Жї 销售额 売上ひカ 매출', weight='bold')"
+    response = api.run(f"{PLOT}{style}\n{title}\nplt.xlabel('面积 $m^2$');")
     assert response.code_output == "[Image shown: image/png]\n"
 
 

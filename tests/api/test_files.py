@@ -47,12 +47,12 @@ def test_an_upload_with_no_message_is_refused(api):
     assert refusal(api.stub.UploadFile, iter([]), **api.options)[0] == "BAD_REQUEST"
 
 
-@pytest.mark.parametrize("path", ["folder", "file/a", "link/a", "../a", "/tmp/a"])
+@pytest.mark.parametrize("path", ["folder", "file/a", "link/a", "../a", "/dev/shm/a"])
 def test_an_upload_needs_a_place_for_a_file(api_session, path):
-    api_session.bash("mkdir folder; touch file; ln -s /tmp link")
+    api_session.bash("mkdir folder; touch file; ln -s /dev/shm link")
     reason, message = refusal(api_session.upload, path, b"x")
     assert reason == "BAD_REQUEST" and message.startswith(f"path {path!r}")
-    assert api_session.bash("ls -A . /tmp").stdout == ".:\nfile\nfolder\nlink\n\n/tmp:\n"
+    assert api_session.bash("ls -A; ls -A /dev/shm").stdout == "file\nfolder\nlink\n"
 
 
 def test_only_regular_files_are_listed_and_downloaded(api_session):

@@ -56,6 +56,10 @@ def test_ways_to_read_input(script, read):
     assert script(code, stdin=b"1 2\n3\n").code_output == "6\n"
 
 
+def test_a_coding_line_does_not_decode_the_text_again(script):
+    assert script("# coding: latin-1\nprint('é')").stdout == "é\n"
+
+
 def test_a_main_function_in_a_thread_runs_to_its_end(script):
     code = (
         "import sys, threading\nsys.setrecursionlimit(10**6)\nthreading.stack_size(1 << 26)\n"

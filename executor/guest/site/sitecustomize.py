@@ -68,28 +68,53 @@ def _adjust_fonts(fonts: Any) -> None:
         return new
 
     fonts._log.addFilter(is_new)
-    _add_fallbacks(fonts)
+    if path := _cjk_font():
+        _add_fallback(fonts, path)
 
 
-def _add_fallbacks(fonts: Any) -> None:
-    """Ends every list of fonts with DejaVu and a CJK font, since styles reset the lists."""
-    import dataclasses
+def _cjk_font() -> str | None:
     import importlib.util
 
     package = importlib.util.find_spec("noto_cjk_sans_jp_regular")
     if package is None or package.origin is None:
-        return
-    path = os.path.join(os.path.dirname(package.origin), "NotoSansCJKjp-Regular.otf")
+        return None
+    return os.path.join(os.path.dirname(package.origin), "NotoSansCJKjp-Regular.otf")
+
+
+def _add_fallback(fonts: Any, path: str) -> None:
+    """Ends every list of fonts with one that has CJK, since styles and themes reset the lists."""
+    from dataclasses import replace
+
     manager = fonts.fontManager
     manager.addfont(path)
     added, known = manager.ttflist[-1], {font.name for font in manager.ttflist}
-    manager.ttflist += [dataclasses.replace(added, name=n) for n in _CJK_NAMES if n not in known]
+    names = [name for name in _CJK_NAMES if name not in known]
+    manager.ttflist += [replace(added, name=n, weight=w) for n in names for w in (400, 700)]
     find = manager._find_fonts_by_props
-    # The CJK font lacks many accented letters.
-    last = [manager.findfont(fonts.FontProperties(["DejaVu Sans"], "normal", "normal", 400)), path]
-    manager._find_fonts_by_props = lambda *args, **options: list(
-        dict.fromkeys([*find(*args, **options), *last])
-    )
+
+    def find_with_fallback(properties: Any, *args: Any, **options: Any) -> list[Any]:
+        found = [font for font in find(properties, *args, **options) if font != path]
+        if not found:  # alone, the CJK font misplaces accents and has no bold
+            latin = fonts.FontProperties._from_any(properties).copy()
+            latin.set_family("DejaVu Sans")
+            found = find(latin, *args, **options)
+        return [*found, path]
+
+    manager._find_fonts_by_props = find_with_fallback
+
+
+def _adjust_mathtext(mathtext: Any) -> None:
+    """A label with a $formula$ in it is drawn by other means, which know no list of fonts."""
+    get_glyph, path = mathtext.UnicodeFonts._get_glyph, _cjk_font()
+
+    def get_glyph_or_cjk(self: Any, name: str, kind: str, symbol: str, *rest: Any) -> Any:
+        if path and len(symbol) == 1 and ord(symbol) >= 0x2E80:  # where CJK starts
+            font = self._get_font(path)
+            if font.get_char_index(ord(symbol)):
+                return font, ord(symbol), False
+        return get_glyph(self, name, kind, symbol, *rest)
+
+    mathtext.UnicodeFonts._get_glyph = get_glyph_or_cjk
 
 
 def _start_by_fork(multiprocessing: Any) -> None:
@@ -106,6 +131,7 @@ def _cpu_count() -> int:
 _INSTALLED = (sys.prefix, sys.base_prefix)
 sys.meta_path.insert(0, _Watcher)
 when_imported("matplotlib.font_manager", _adjust_fonts)
+when_imported("matplotlib._mathtext", _adjust_mathtext)
 when_imported("multiprocessing", _start_by_fork)
 os.cpu_count = _cpu_count
 if hasattr(os, "process_cpu_count"):
