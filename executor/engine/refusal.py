@@ -37,8 +37,8 @@ def quoted(text: str) -> str:
 
 
 def size_text(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
+    for unit in ("byte" if size == 1 else "bytes", "KiB", "MiB"):
         if size < 1024:
-            return f"{size:.4g} {unit}"
+            return f"{round(size, 1):g} {unit}"
         size /= 1024
-    return f"{size:.4g} GiB"
+    return f"{round(size, 1):g} GiB"
