@@ -209,7 +209,7 @@ class Cgroups:
     def _claim(self, tree: Path) -> None:
         """Makes the tree and locks it for as long as this process lives."""
         for other in tree.parent.iterdir():
-            if _NAME.fullmatch(other.name):
+            if _NAME.fullmatch(other.name) and os.access(other, os.W_OK):
                 _remove_if_abandoned(other)
         while True:
             tree.mkdir(mode=0o755)
