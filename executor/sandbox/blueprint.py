@@ -55,6 +55,9 @@ def draw(
         'mount { dst: "/proc" rw: true '
         + ('fstype: "proc" }' if own_proc else 'src: "/proc" is_bind: true }'),
     ]
+    if for_watchdog:
+        # It too reads as zeros, but cannot be mapped as shared memory that no one counts.
+        lines.append('mount { src: "/dev/full" dst: "/dev/zero" is_bind: true }')
     for mount in environment.mounts:
         kind = "is_symlink: true" if mount.is_link else "is_bind: true nosuid: true nodev: true"
         lines.append(

@@ -118,14 +118,12 @@ for _ in range(3): os.wait()
         f"import subprocess, sys; subprocess.run([sys.executable, '-c', {HOG!r}])",
         f"import threading; threading.Thread(target=exec, args=[{HOG!r}, {{}}]).start()",
         f"import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable\n{HOG}",
-        "import mmap, time\nshared = mmap.mmap(-1, 512 << 20)\n"
-        "for _ in range(64): shared.write(bytes(8 << 20))\ntime.sleep(5)",
         "import os, time\nfor _ in range(12):\n"
         "    if os.fork() == 0: block = b'm' * (40 << 20); break\ntime.sleep(5)",
         "import time\nopen('file', 'wb').write(bytes(60 << 20))\n"
         "block = b'm' * (90 << 20)\ntime.sleep(5)",
     ],
-    ids=["itself", "child", "thread", "hidden", "shared", "many", "files"],
+    ids=["itself", "child", "thread", "hidden", "many", "files"],
 )
 def test_memory_limit_keeps_output(api, hog):
     response = api.run(f"print('before')\n{hog}", limits=SMALL)
@@ -133,13 +131,34 @@ def test_memory_limit_keeps_output(api, hog):
     assert response.stdout == "before\n" and "memory limit of 128 MiB" in response.code_output
 
 
-def test_memory_that_no_process_maps(api):
+@pytest.mark.parametrize(
+    ("make", "forget"),
+    [
+        ("open(os.memfd_create('m'), 'wb')", "pass"),
+        ("mmap.mmap(-1, 256 << 20)", "held.madvise(mmap.MADV_DONTNEED)"),
+        ("mmap.mmap(os.open('/dev/zero', 2), 256 << 20)", "held.madvise(mmap.MADV_DONTNEED)"),
+    ],
+)
+def test_memory_that_no_process_maps(api, make, forget):
     """Cgroups count it. Under the watchdog it cannot be had."""
-    code = (
-        "import os\nfile = os.memfd_create('m')\nfor _ in range(32): os.write(file, bytes(8 << 20))"
-    )
+    code = f"import mmap, os\nheld = {make}\n"
+    code += f"for _ in range(32): held.write(bytes(8 << 20)); {forget}"
     response = api.run(code, limits=SMALL)
-    assert response.status == pb.STATUS_MEMORY_LIMIT or "Errno 38" in response.error.message
+    assert response.status == pb.STATUS_MEMORY_LIMIT or "line 2" in response.error.traceback
+
+
+def test_system_v_memory_is_counted_or_absent(api):
+    code = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.shmat.restype = ctypes.c_void_p
+for _ in range(32):
+    assert (segment := libc.shmget(0, 8 << 20, 0o600)) >= 0
+    address = ctypes.c_void_p(libc.shmat(segment, None, 0))
+    ctypes.memset(address, 1, 8 << 20); libc.shmdt(address)
+"""
+    response = api.run(code, limits=SMALL)
+    assert response.status == pb.STATUS_MEMORY_LIMIT or response.error.name == "AssertionError"
 
 
 def test_uploads_count_as_memory(api):
