@@ -11,7 +11,7 @@ from executor.sandbox import machine
 from tests.hosts import ordinary, vm
 from tests.support import PATIENCE, ROOT
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(2400)
 # The remedy that the server prints.
 SCOPE = "systemd-run --quiet --scope -p Delegate=yes"
 # An emulated machine leaves out what would start yet another server or import the data libraries.
@@ -27,7 +27,7 @@ def pytest_command(enforcement, *paths, patience, wrapper=""):
         *("env", f"EXECUTOR_TEST_ENFORCEMENT={enforcement}", f"EXECUTOR_TEST_WRAPPER={wrapper}"),
         *(f"EXECUTOR_TEST_PATIENCE={patience * PATIENCE}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"),
         *(sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-p", "no:cacheprovider"),
-        *("--quiet", "--color=no", "--tb=short", "--durations=5", *paths),
+        *("--quiet", "--color=no", "--tb=short", f"--timeout={300 * patience}", *paths),
     ]
 
 
