@@ -28,6 +28,7 @@ from .workspace import Workspace
 _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
 _PERIOD_US = 100_000
+_PROBE_SECONDS = 15
 _NAME = re.compile("executor-[0-9a-f]{16}")
 _log = logging.getLogger(__name__)
 
@@ -223,7 +224,7 @@ class Cgroups:
 
     def _make_v2(self, own: Path, name: str) -> _Cgroup:
         must_move = bool(_missing_from(own / "cgroup.subtree_control"))
-        if must_move and (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
+        if must_move and not _comes_to_hold(own, [str(os.getpid())]):
             raise NoCgroupError(f"the server shares {own} with other processes")
         if missing := _missing_from(own / "cgroup.controllers"):
             raise NoCgroupError(f"{own} lacks the controllers {', '.join(missing)}")
@@ -233,6 +234,7 @@ class Cgroups:
             (tree / "server").mkdir()
             _write(tree / "server/cgroup.procs", 0)
             self._undo.callback(_write, own / "cgroup.procs", 0)
+            _comes_to_hold(own, [])  # one may have come since; if it stays, the next step fails
             self._enable_controllers(own)
         self._enable_controllers(tree)
         sandboxes = _V2(dict.fromkeys(_V2_CONTROLLERS, str(tree))).child("sandboxes")
@@ -244,6 +246,16 @@ class Cgroups:
         missing = _missing_from(control)
         _write(control, " ".join(f"+{name}" for name in missing))
         self._undo.callback(_write, control, " ".join(f"-{name}" for name in missing))
+
+
+def _comes_to_hold(cgroup: Path, pids: list[str]) -> bool:
+    """A container's first process waits, since a health probe may be passing through."""
+    deadline = time.monotonic() + (_PROBE_SECONDS if os.getpid() == 1 else 0)
+    while (cgroup / "cgroup.procs").read_text().split() != pids:
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def _missing_from(listing: Path) -> list[str]:

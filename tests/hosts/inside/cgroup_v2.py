@@ -3,11 +3,14 @@
 import contextlib
 import os
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from executor.v1 import executor_pb2 as pb
 from tests.hosts.ordinary import SETPRIV, USER
 from tests.support import start_server, wait_until
 
@@ -72,6 +75,17 @@ def test_server_that_shares_its_cgroup_moves_nobody(delegated):
             assert warning["cause"] == f"the server shares {delegated} with other processes"
             assert cgroup_of(other.pid) == cgroup_of(server.process.pid) == delegated
         assert state(delegated) == before
+
+
+def test_first_process_of_a_container_waits_for_a_probe_to_leave(delegated):
+    code = "from executor.sandbox.cgroups import Cgroups; print(flush=True)\n"
+    code += "print(Cgroups(1 << 30, 64).kind)"
+    command = ["unshare", "--pid", "--fork", "--mount-proc", *joining(delegated), sys.executable]
+    with bystander(delegated):
+        first = subprocess.Popen([*command, "-c", code], stdout=subprocess.PIPE, text=True)
+        first.stdout.readline()
+        time.sleep(2)
+    assert int(first.communicate()[0]) == pb.ENFORCEMENT_CGROUP_V2
 
 
 def test_server_stops_around_a_process_that_was_put_beside_it(delegated):
