@@ -26,7 +26,7 @@ def server():
         return
     preload = os.environ.get("EXECUTOR_PRELOAD", "full")
     with start_server("--preload", preload) as started:
-        started.wait_for_templates(["none", "data", "full"].index(preload) + 1)
+        started.wait_for_templates(preload)
         yield started
 
 

@@ -16,6 +16,7 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
+from executor.sandbox.templates import STARTED
 from executor.v1 import executor_pb2 as pb
 from executor.v1 import executor_pb2_grpc
 
@@ -132,8 +133,8 @@ class Server:
         lines = [line for line in self.log().split("\n")[:-1] if line.startswith("{")]
         return [line for line in map(json.loads, lines) if line["message"] == message]
 
-    def wait_for_templates(self, count=3):
-        wait_until(lambda: len(self.logged("template ready")) >= count, 120)
+    def wait_for_templates(self, preload="full"):
+        wait_until(lambda: len(self.logged("template ready")) >= len(STARTED[preload]), 120)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

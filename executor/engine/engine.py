@@ -151,7 +151,9 @@ class Engine:
         self.admission.check_memory()
         execution = Execution(checked, in_session=False, streamed=streamed)
         call = self._admit(execution, request)
-        call.start(self._run_alone(call, execution, templates.guess(request.code)))
+        python, cell = not checked.runner.startswith(b"bash"), checked.runner == b"cell"
+        template = templates.guess(request.code, python=python, cell=cell)
+        call.start(self._run_alone(call, execution, template))
         self._track(call, caller)
         return call
 

@@ -1,62 +1,94 @@
 """Runs code as a notebook runs a cell.
 
 IPython supplies the syntax of magics, the magics themselves and the rich forms of values. Plain
-Python is compiled and run right here: in a new fork, IPython's `run_cell` alone takes 2 ms.
+Python is compiled and run right here: in a new fork, IPython's `run_cell` alone takes 2 ms. The
+bare template goes without IPython, which a cell then loads if it turns out to need it.
 """
 
 import __future__
 
 import ast
-import asyncio
 import builtins
 import contextlib
-import functools
-import inspect
 import itertools
 import linecache
 import re
 import sys
-from types import CodeType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import sitecustomize  # type: ignore[import-not-found]
 
 from . import environment, plots
-from .shell import Shell, show_value
+
+if TYPE_CHECKING:
+    from .shell import Shell
 
 # A model that runs out of tokens, or stops at the fence, leaves it open.
 _FENCED = re.compile(r"(`{3,})[^`\n]*\n(.*?)\1?", re.DOTALL)
 _FUTURE = __future__.annotations.compiler_flag
 
-_shell: Shell
+_COROUTINE = 0x80  # in the flags of code that has a top-level await
+
+_main = ModuleType("__main__")
+_shell: "Shell | None" = None
 _numbers = itertools.count(1)
 _flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
 def prepare() -> None:
     """Runs in the template."""
-    global _shell
     environment.prepare()
-    _shell = Shell.create()
-    plots.connect(_shell)
+    sys.modules["__main__"] = _main
+    vars(_main).update(__builtins__=builtins, _="")
+    vars(builtins).update(get_ipython=shell, display=_display)
+    sitecustomize.when_imported("IPython", _start_shell)
+    plots.connect(shell)
     sitecustomize.when_imported("pandas", _widen_tables)
     sys.argv = [""]
     sys.path[0] = ""
-    # Formatters and magics load parts of themselves at first use.
-    _shell.forms_of([{0: 0.5}])
-    _shell.to_python("!true")
 
 
-def warm_up() -> None:
-    """Runs in a worker that waits: copies the pages that any cell writes to."""
+def shell() -> "Shell":
+    if _shell is None:
+        path = sys.path
+        # The code's own `random.py` must not stand in for what IPython imports.
+        sys.path = [folder for folder in path if folder]
+        try:
+            import IPython  # noqa: F401
+        finally:
+            sys.path = path
+    assert _shell is not None
+    return _shell
+
+
+def _start_shell(_: object) -> None:
+    global _shell
+    from .shell import Shell
+
+    variables = vars(_main).copy()
+    _shell = Shell.create(_main)
+    vars(_main).update(variables)
+
+
+def _display(*values: object, **options: Any) -> Any:
+    shell()  # which puts IPython's own in place of this
+    return vars(builtins)["display"](*values, **options)
+
+
+def warm_up() -> int:
     for part in _compile("_ = [1]\nprint(end='')", "<warm-up>"):
         eval(part, {})
     del linecache.cache["<warm-up>"]
+    plots.finish_cell()
+    return _evaluate([], False) or 0
 
 
 def remove_shell() -> None:
     """Leaves nothing that would make a script think it is in a notebook."""
-    Shell.clear_instance()
+    sitecustomize.forget(_start_shell)
+    if _shell:
+        _shell.clear_instance()
     plots.disconnect()
     sitecustomize.forget(_widen_tables)
     for name in ("__IPYTHON__", "display", "get_ipython"):
@@ -78,16 +110,18 @@ def unwrap(code: str) -> str:
 
 def run(code: str) -> int:
     parts = _compile(unwrap(code), f"<cell {next(_numbers)}>")
-    _shell.exit_code = 0
+    if _shell:
+        _shell.exit_code = 0
     try:
-        show_value(_shell, _evaluate(parts, "asyncio.run(" in code))
+        if (value := _evaluate(parts, "asyncio.run(" in code)) is not None:
+            shell().show_value(value)
     except BaseException:
         # A figure that was left half made must not hide the cell's own error.
         with contextlib.suppress(Exception):
             plots.finish_cell()
         raise
     plots.finish_cell()
-    return _shell.exit_code
+    return _shell.exit_code if _shell else 0
 
 
 def _compile(source: str, name: str) -> list[CodeType]:
@@ -100,7 +134,7 @@ def _compile(source: str, name: str) -> list[CodeType]:
         tree = _parse(source, name)
     try:
         if tree is None:
-            source = _shell.to_python(source)
+            source = shell().to_python(source)
             tree = _parse(source, name)
         # Not splitlines(), which also splits where Python does not.
         lines = [f"{line}\n" for line in source.split("\n")]
@@ -140,49 +174,21 @@ def _ends_in_semicolon(final: ast.stmt, lines: list[str]) -> bool:
 def _evaluate(parts: list[CodeType], runs_own_loop: bool) -> Any:
     """The loop runs only under a top-level await, so that other cells can call asyncio.run."""
     value = None
-    if not runs_own_loop:
+    if not any(part.co_flags & _COROUTINE for part in parts):
         for part in parts:
-            if part.co_flags & inspect.CO_COROUTINE:
-                # All of them, since asyncio.create_task needs a running loop too.
-                return _run_in_loop(parts)
+            value = eval(part, vars(_main))
+        return value
+    from . import awaiting
+
+    if not runs_own_loop:
+        # All of them, since asyncio.create_task needs a running loop too.
+        return awaiting.run(parts, vars(_main))
     for part in parts:
-        awaits = part.co_flags & inspect.CO_COROUTINE
-        value = _run_in_loop([part]) if awaits else eval(part, _shell.user_ns)
+        awaits = part.co_flags & _COROUTINE
+        value = awaiting.run([part], vars(_main)) if awaits else eval(part, vars(_main))
     return value
 
 
-async def _await_in_turn(parts: list[CodeType]) -> Any:
-    for part in parts:
-        value = eval(part, _shell.user_ns)
-        if part.co_flags & inspect.CO_COROUTINE:
-            value = await value
-    return value
-
-
-def _run_in_loop(parts: list[CodeType]) -> Any:
-    loop = _event_loop()
-    asyncio.set_event_loop(loop)
-    task = loop.create_task(_await_in_turn(parts))
-    try:
-        return loop.run_until_complete(task)
-    finally:
-        # After an interrupt, the rest of this cell must not run during a later one.
-        if task.cancel():
-            loop.run_until_complete(asyncio.wait([task]))
-        if not task.cancelled():
-            task.exception()
-        # One more turn, or the task's order to stop the loop might stop a later cell.
-        loop.stop()
-        loop.run_forever()
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    if _new_event_loop().is_closed():
-        _new_event_loop.cache_clear()
-    return _new_event_loop()
-
-
-_new_event_loop = functools.cache(asyncio.new_event_loop)
 _TABLE_OPTIONS = {"display.max_columns": 200, "display.expand_frame_repr": False}
 
 

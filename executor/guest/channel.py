@@ -1,17 +1,14 @@
 """The worker's frames, from and to the server."""
 
+import _thread  # `threading` would add work to every fork
 import os
 import signal
-import threading
 from collections.abc import Iterator
 
 from . import wire
 from .wire import Kind
 
-# Far above the descriptors that code gets or picks.
-FROM_SERVER, TO_SERVER = 1000, 1001
-
-_lock = threading.RLock()
+_lock = _thread.RLock()
 _PID = 2
 # What the running execution may still send.
 text_bytes = 0
@@ -27,7 +24,7 @@ def allow(text: int, display: int) -> None:
 
 def frames() -> Iterator[wire.Frame]:
     decoder = wire.Decoder(limit=1 << 30)
-    while data := os.read(FROM_SERVER, 1 << 16):
+    while data := os.read(wire.FROM_SERVER, 1 << 16):
         yield from decoder.feed(data)
 
 
@@ -45,7 +42,7 @@ def send(kind: Kind, *fields: bytes) -> None:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if data[4096:] else None
         try:
             while data:
-                data = data[os.write(TO_SERVER, data) :]
+                data = data[os.write(wire.TO_SERVER, data) :]
         finally:
             if blocked is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

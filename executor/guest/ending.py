@@ -5,15 +5,20 @@ import contextlib
 import gc
 import io
 import sys
-import threading
 
 # Each wraps the next, and must write out what it holds before that one closes.
 _CLOSING_ORDER = (io.TextIOWrapper, io.IOBase, io.BufferedWriter | io.BufferedRandom, io.FileIO)
 
 
 def finish() -> int:
-    threading._shutdown()  # type: ignore[attr-defined]
+    if threading := sys.modules.get("threading"):
+        threading._shutdown()
     atexit._run_exitfuncs()
+    finalize_objects()
+    return 0
+
+
+def finalize_objects() -> None:
     # The template's objects are frozen, so these are only the code's.
     objects = gc.get_objects()
     kinds = set(map(type, objects))
@@ -29,7 +34,6 @@ def finish() -> int:
         for connection in (o for o in objects if type(o) is sqlite.Connection):
             with contextlib.suppress(Exception):
                 connection.close()
-    return 0
 
 
 def _rank(left: object) -> int:

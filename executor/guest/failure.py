@@ -1,17 +1,19 @@
 """Reports an exception that the code did not catch."""
 
 import contextlib
-import os
+import importlib.util
 import sys
 import traceback
 from types import TracebackType
 
-import IPython
-
 from . import channel, wire
 from .wire import Kind
 
-_OWN_FOLDERS = tuple(os.path.dirname(path) + "/" for path in (__file__, IPython.__file__))
+_OWN_FOLDERS = tuple(
+    f"{folder}/"
+    for package in (__package__, "IPython")
+    for folder in getattr(importlib.util.find_spec(package), "submodule_search_locations", ())
+)
 _USERS_FILES = ("<cell ", f"{wire.WORKSPACE}/")
 
 

@@ -4,6 +4,7 @@ import functools
 import io
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import sitecustomize  # type: ignore[import-not-found]
@@ -11,12 +12,12 @@ import sitecustomize  # type: ignore[import-not-found]
 _NEED_A_SCREEN = ("gtk", "ipympl", "macosx", "nbagg", "notebook", "qt", "tk", "web", "widget", "wx")
 
 # Unset in a script, where matplotlib acts as it does on any machine without a screen.
-_shell: Any = None
+_shell: Callable[[], Any] | None = None
 # The picture last sent of each figure, during this cell.
 _sent: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
-def connect(shell: Any) -> None:
+def connect(shell: Callable[[], Any]) -> None:
     global _shell
     _shell = shell
     sitecustomize.when_imported("matplotlib.figure", _adjust_figures)
@@ -41,7 +42,7 @@ def show(figure: Any) -> None:
     figure.stale = False  # matplotlib sets it again at any change
     if png and png != earlier:
         _sent[figure] = png
-        _shell.display_pub.publish({"image/png": png, "text/plain": repr(figure)})
+        _shell().display_pub.publish({"image/png": png, "text/plain": repr(figure)})
 
 
 def finish_cell() -> None:
@@ -84,7 +85,7 @@ def _adjust_figures(figures: Any) -> None:
     # Not through the figure's manager, which a closed figure no longer has.
     figures.Figure.show = lambda figure, warn=True: show(figure)
     if _shell:
-        _shell.display_formatter.ipython_display_formatter.for_type(figures.Figure, show)
+        _shell().display_formatter.ipython_display_formatter.for_type(figures.Figure, show)
 
 
 def _adjust_pyplot(pyplot: Any) -> None:

@@ -78,11 +78,11 @@ def prepare(config: dict[str, Any]) -> Plan:
 
 def seal(
     plan: Plan, uid: int, disk_bytes: int, channel: int, cgroups: list[int], mounts: int | None
-) -> int:
+) -> None:
     """Seals this process, which is pid 2 beside a new keeper, and tells the server so.
 
     `mounts` is the mount namespace of a sandbox whose files this worker takes over. Afterwards
-    descriptors 1, 2 and the one returned are pipes to the server, and only `channel` is open too.
+    only stdout, stderr and the two descriptors for frames are open.
     """
     # Otherwise one sandbox's `kill 0` would reach all the others.
     os.setsid()
@@ -130,10 +130,13 @@ def seal(
     sender = socket.socket(fileno=channel)
     socket.send_fds(sender, [wire.encode(wire.Kind.READY)], handles)
     sender.detach()
-    linux.close_all_but(1, 2, channel, frames_end)
+    # Not straight to their places, since either may have the number that the other is to get.
+    copies = [fcntl.fcntl(end, fcntl.F_DUPFD, wire.TO_SERVER + 1) for end in (channel, frames_end)]
+    for copy, place in zip(copies, (wire.FROM_SERVER, wire.TO_SERVER), strict=True):
+        os.dup2(copy, place, inheritable=False)
+    linux.close_all_but(1, 2, wire.FROM_SERVER, wire.TO_SERVER)
     # Last, because it also bounds the descriptors that this user has in flight.
     _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
-    return frames_end
 
 
 def _mount_files(plan: Plan, disk_bytes: int) -> None:

@@ -5,6 +5,7 @@ import base64
 import json
 import re
 import sys
+from types import ModuleType
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
@@ -20,26 +21,6 @@ _BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pd
 _MOST_FORMS = 16
 _PROMPT = re.compile(r"\s*(>>>|In \[\d+\]:)")
 _BARE_PIP = re.compile(r"\s*pip3? .*\s*")
-
-
-def show_value(shell: "Shell", value: object) -> None:
-    """Sends the value of a cell's last expression."""
-    if value is None:
-        return
-    # Unless the code has a `_` of its own, such as gettext's.
-    if shell.user_ns.get("_", shell.last_value) is shell.last_value:
-        shell.user_ns["_"] = shell.last_value = value
-    if type(value) in (int, str, bool):
-        forms = {"text/plain": repr(value)}
-    elif plots.is_figure(value):
-        plots.show(value)
-        forms = {"text/plain": repr(value)}
-    else:
-        forms = shell.forms_of(value)
-    if "text/plain" in forms:
-        channel.send(Kind.RESULT, channel.fit(forms["text/plain"], channel.text_bytes))
-    if forms.keys() - {"text/plain"}:
-        _send(Kind.VALUE_DISPLAY, forms)
 
 
 def _send(kind: Kind, forms: dict[str, Any]) -> None:
@@ -68,7 +49,7 @@ class _Hook(DisplayHook):
     """Serves the magics that run a cell of their own."""
 
     def __call__(self, result: object = None) -> None:
-        show_value(self.shell, result)  # type: ignore[arg-type]
+        self.shell.show_value(result)  # type: ignore[union-attr]
 
 
 class Shell(InteractiveShell):
@@ -77,11 +58,12 @@ class Shell(InteractiveShell):
     last_value: object = ""  # which is what IPython starts `_` with
 
     @classmethod
-    def create(cls) -> "Shell":
+    def create(cls, main: ModuleType) -> "Shell":
         config = Config()
         config.HistoryManager.enabled = False
         shell = cls.instance(
             config=config,
+            user_module=main,
             colors="nocolor",
             automagic=False,
             cache_size=0,
@@ -99,7 +81,29 @@ class Shell(InteractiveShell):
             parts.input_transformer_manager.cleanup_transforms.remove(prompt)
         # IPython's own advises restarting the kernel.
         parts.register_magic_function(shell.run_pip, "line", "pip")
+        # Formatters and magics load parts of themselves at first use.
+        shell.forms_of([{0: 0.5}])
+        shell.to_python("!true")
         return shell
+
+    def show_value(self, value: object) -> None:
+        """Sends the value of a cell's last expression."""
+        if value is None:
+            return
+        # Unless the code has a `_` of its own, such as gettext's.
+        if self.user_ns.get("_", self.last_value) is self.last_value:
+            self.user_ns["_"] = self.last_value = value
+        if type(value) in (int, str, bool):
+            forms = {"text/plain": repr(value)}
+        elif plots.is_figure(value):
+            plots.show(value)
+            forms = {"text/plain": repr(value)}
+        else:
+            forms = self.forms_of(value)
+        if "text/plain" in forms:
+            channel.send(Kind.RESULT, channel.fit(forms["text/plain"], channel.text_bytes))
+        if forms.keys() - {"text/plain"}:
+            _send(Kind.VALUE_DISPLAY, forms)
 
     def to_python(self, source: str) -> str:
         """Rewrites magics, `!cmd` and a pasted session as Python, on the same line numbers."""

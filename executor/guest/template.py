@@ -101,8 +101,7 @@ def main() -> None:
     from . import preload, seal, worker
 
     preload.load(config["libraries"])
-    plan = seal.prepare(config)
-    template = Template(server, nursery, worker.prepare(plan))
+    template = Template(server, nursery, worker.prepare(seal.prepare(config)))
     # Otherwise a fork's first collection would write to, and so copy, every object.
     gc.collect()
     gc.freeze()

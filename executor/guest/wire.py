@@ -10,6 +10,8 @@ HOME = "/home/sandbox"
 SCRIPT_NAME = "main.py"
 # Files on their way into the workspace have this in front until they are whole.
 PARTIAL_PREFIX = ".executor-partial-"
+# A worker's descriptors for frames, far above those that code gets or picks.
+FROM_SERVER, TO_SERVER = 1000, 1001
 
 # Server to template: serial, uid, bytes of disk, count of cgroup descriptors. The descriptors are
 # the worker's channel, those cgroups, and the mount namespace if the files exist already.

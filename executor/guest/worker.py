@@ -6,18 +6,19 @@ The code shares this process, so nothing here is a boundary, and the server trus
 import _signal  # type: ignore[import-not-found]  # `signal` spends its time on enums
 import contextlib
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import bash, cell, channel, ending, environment, failure, linux, preload, script, seal, wire
+from . import bash, cell, channel, ending, environment, failure, preload, script, seal, wire
 from .inbox import Inbox
 from .template import Become
 from .wire import Kind
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
-_SAVED = {1: channel.TO_SERVER + 1, 2: channel.TO_SERVER + 2}
+_SAVED = {1: wire.TO_SERVER + 1, 2: wire.TO_SERVER + 2}
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
 # Each runs code, and returns its exit code or raises.
 _RUNNERS: dict[bytes, Callable[[str], int]] = {
@@ -39,24 +40,26 @@ def _become(
 ) -> NoReturn:
     _signal.signal(_signal.SIGINT, _ignore)
     try:
-        frames = seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
+        seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
     except Exception as error:
         os.write(server, wire.encode(Kind.UNSEALED, str(error).encode()))
         os._exit(1)
-    # By way of the lowest numbers, since either may have the number that the other is to get.
-    low = os.dup(server), os.dup(frames)
-    linux.close_all_but(1, 2, *low)
-    for descriptor, place in zip(low, (channel.FROM_SERVER, channel.TO_SERVER), strict=True):
-        os.dup2(descriptor, place, inheritable=False)
-        os.close(descriptor)
     for descriptor, copy in _SAVED.items():
         os.dup2(descriptor, copy, inheritable=False)
-    _attach_streams(None)
     preload.after_fork(new_home=mounts is None)
     os.chdir(wire.WORKSPACE)
-    cell.warm_up()
+    _warm_up()
     _serve()
     os._exit(0)
+
+
+def _warm_up() -> None:
+    """While the worker waits, copies the pages that any execution writes to."""
+    for _ in wire.Decoder(100).feed(wire.encode(Kind.DONE, b"%d" % int(b"0"))):
+        _attach_streams(None)
+        _interruptibly(cell.warm_up, False)
+    gc.freeze()  # so that the end of a program looks only at the code's own objects
+    ending.finalize_objects()
 
 
 def _serve() -> None:

@@ -52,7 +52,7 @@ async def prepare(
     nsjail: Path | None,
     configs: Path,
     own_proc: bool,
-    largest_template: str,
+    templates: list[str],
     spares: int,
 ) -> AsyncIterator[Host]:
     """The pool is left for the caller to start."""
@@ -83,6 +83,6 @@ async def prepare(
             own_proc=own_proc,
             for_watchdog=no_cgroup is not None,
         )
-        pool = Pool(drawn, enforcer, users, usual, largest=largest_template, spares=spares)
+        pool = Pool(drawn, enforcer, users, usual, started=templates, spares=spares)
         stack.push_async_callback(pool.close)
         yield Host(environment, enforcer, pool, drawn.nsjail, own_proc, no_cgroup)

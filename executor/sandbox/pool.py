@@ -39,13 +39,12 @@ class Pool:
         users: Users,
         usual: Allowance,
         *,
-        largest: str,
+        started: list[str],
         spares: int,
     ) -> None:
         self._blueprint, self._enforcer, self._users = blueprint, enforcer, users
         self._usual, self._spares = usual, spares
-        names = list(templates.LIBRARIES)
-        self._templates = {name: _Template(name) for name in names[: names.index(largest) + 1]}
+        self._templates = {name: _Template(name) for name in started}
         self._janitor = Janitor()
         self._supervisors: list[asyncio.Task[None]] = []
         self._making: set[asyncio.Task[Sandbox]] = set()

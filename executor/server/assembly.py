@@ -28,7 +28,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[Engine, sizing.Sizing
         nsjail=settings.nsjail and settings.nsjail.resolve(),
         configs=settings.jail_configs or blueprint.DEFAULT_CONFIGS,
         own_proc=settings.proc,
-        largest_template=templates.LEAN if settings.preload == "none" else settings.preload,
+        templates=templates.STARTED[settings.preload],
         spares=settings.spares,
     ) as prepared:
         admission = Admission(

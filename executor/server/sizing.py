@@ -66,7 +66,7 @@ def size(settings: Settings, machine: Machine) -> Sizing:
     running = settings.max_running or 8 * math.ceil(machine.cores)
     queued = 4 * running if settings.max_queued is None else settings.max_queued
     # Half of the descriptors are left for connections.
-    room = _raise_descriptor_limit() // 2 // _DESCRIPTORS_EACH - running - 3 * settings.spares
+    room = _raise_descriptor_limit() // 2 // _DESCRIPTORS_EACH - running - 4 * settings.spares
     sessions = settings.max_sessions
     return Sizing(
         policy=LimitPolicy(default, most),

@@ -48,7 +48,7 @@ def test_a_death_between_calls_is_reported_once(server, api_session):
 @pytest.mark.parametrize("victim", ["template", "nsjail", "nursery"])
 def test_a_template_takes_only_its_own_sandboxes(victim):
     with start_server("--preload", "data") as server:
-        server.wait_for_templates(2)
+        server.wait_for_templates("data")
         api = server.api
         with api.session() as busy, api.session() as idle:  # of the data template
             worker, keeper = on_host(server, busy)
