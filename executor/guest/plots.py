@@ -56,10 +56,30 @@ def render(figure: Any) -> bytes | None:
     if not (figure.axes or figure.get_children()[1:]):  # the first child is the background
         return None
     png = io.BytesIO()
-    # Past level 3, compression takes a fifth of a plot's time to save a tenth of its size.
+    # Past level 3, compression costs more time than its last few bytes are worth.
     options = {"compress_level": 3}
-    figure.savefig(png, format="png", dpi="figure", bbox_inches="tight", pil_kwargs=options)
+    if picture := _draw_and_crop(figure):
+        picture.save(png, "png", dpi=(figure.dpi, figure.dpi), **options)
+    else:
+        figure.savefig(png, format="png", dpi="figure", bbox_inches="tight", pil_kwargs=options)
     return png.getvalue()
+
+
+def _draw_and_crop(figure: Any) -> Any:
+    """`bbox_inches="tight"` draws twice. Once is enough where nothing hangs over the edge."""
+    settings = sys.modules["matplotlib"].rcParams
+    on_agg = type(figure.canvas).__name__ == "FigureCanvasAgg"
+    if not on_agg or settings["savefig.bbox"] or figure.get_constrained_layout():
+        return None
+    figure.savefig(io.BytesIO(), format="rgba", dpi="figure")
+    picture = sys.modules["PIL.Image"].fromarray(
+        sys.modules["numpy"].asarray(figure.canvas.buffer_rgba())
+    )
+    used = figure.get_tightbbox(figure.canvas.get_renderer()).padded(0.1)
+    left, bottom, right, top = (round(inches * figure.dpi) for inches in used.extents)
+    if left < 0 or bottom < 0 or right > picture.width or top > picture.height:
+        return None
+    return picture.crop((left, picture.height - top, right, picture.height - bottom))
 
 
 def _show_open_figures() -> None:

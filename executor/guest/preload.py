@@ -1,6 +1,8 @@
 """Loads libraries into the template, and undoes in each fork what would be shared by mistake."""
 
 import contextlib
+import ctypes
+import gc
 import importlib
 import importlib.machinery
 import os
@@ -20,10 +22,12 @@ def load(libraries: list[str]) -> None:
         # An operator's environment need not have them.
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    if "pandas" in sys.modules:
-        _use_pandas(sys.modules["pandas"])
+    # Libraries load much of themselves only at first use.
+    if "sympy" in sys.modules:
+        _use_sympy(sys.modules["sympy"])
     if "matplotlib.pyplot" in sys.modules:
         _use_matplotlib(sys.modules["matplotlib.pyplot"])
+    use_pandas()
     sys.path_hooks.insert(0, _find_afresh)
     sys.path_importer_cache.pop(wire.WORKSPACE, None)
 
@@ -43,11 +47,33 @@ def after_fork(*, new_home: bool) -> None:
                 path.write_bytes(content)
 
 
-def _use_pandas(pandas: Any) -> None:
-    """Libraries load much of themselves only at first use."""
-    frame = pandas.DataFrame({"key": ["a", "b"], "value": [1.5, 2]})
-    summary = frame.groupby("key").sum().describe()
-    summary.to_string(), summary.to_html(), summary.to_csv(), repr(summary)
+def use_pandas() -> None:
+    if pandas := sys.modules.get("pandas"):
+        frame = pandas.DataFrame({"key": ["a", "b"], "value": [1.5, 2], "count": range(2)})
+        summary = frame.groupby("key").sum().describe()
+        summary.to_html(), summary.to_csv(), repr(summary)
+
+
+def settle_heap() -> None:
+    """The template's last step. It keeps down the pages that a fork writes to, and so copies."""
+    # Otherwise a fork's first collection would write to every object.
+    gc.collect()
+    gc.freeze()
+    # New objects go into the gaps among old ones, each on another page, unless those are filled.
+    allocate = ctypes.pythonapi.PyObject_Malloc
+    allocate.argtypes, allocate.restype = [ctypes.c_size_t], ctypes.c_size_t
+    for size in range(16, 513, 16):  # the sizes that Python's allocator keeps pools of
+        last = in_a_row = 0
+        for _ in range(50_000):
+            block = allocate(size)
+            last, in_a_row = block, in_a_row + 1 if block == last + size else 0
+            if in_a_row * size >= 12_000:  # an untouched pool has been reached
+                break
+
+
+def _use_sympy(sympy: Any) -> None:
+    x = sympy.Symbol("x")
+    str(sympy.integrate(sympy.diff(x * sympy.sin(x)))), sympy.latex(sympy.solve(x**2 - 2))
 
 
 def _use_matplotlib(pyplot: Any) -> None:

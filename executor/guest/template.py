@@ -4,7 +4,6 @@ It never sees a request. Its death ends all of its sandboxes, so it stays this s
 """
 
 import contextlib
-import gc
 import json
 import os
 import select
@@ -102,9 +101,7 @@ def main() -> None:
 
     preload.load(config["libraries"])
     template = Template(server, nursery, worker.prepare(seal.prepare(config)))
-    # Otherwise a fork's first collection would write to, and so copy, every object.
-    gc.collect()
-    gc.freeze()
+    preload.settle_heap()
     template.serve()
     os._exit(0)
 

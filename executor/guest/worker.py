@@ -74,6 +74,8 @@ def _serve() -> None:
             inbox.write(fields[0])
         elif kind is Kind.COMMIT:
             channel.send(Kind.SAVED, *(b"%d" % number for number in inbox.commit()))
+        elif kind is Kind.WARM:
+            preload.use_pandas()  # copies the pages that any use of it writes to
     inbox.discard()
 
 

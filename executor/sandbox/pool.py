@@ -17,6 +17,8 @@ from .users import Users
 
 # A new spare is forked after a short call has ended, not while it runs.
 _REFILL_SECONDS = 0.004
+# Under load a spare is taken sooner than this, and warming it would only double the work.
+_WARM_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -130,13 +132,17 @@ class Pool:
 
     def _make(self, template: _Template, allowance: Allowance) -> asyncio.Task[Sandbox]:
         assert template.jail is not None
-        task = asyncio.create_task(self._start(Sandbox(template.jail, allowance, self._janitor)))
+        task = asyncio.create_task(
+            self._start(template, Sandbox(template.jail, allowance, self._janitor))
+        )
         self._making.add(task)
         task.add_done_callback(self._making.discard)
         return task
 
-    async def _start(self, sandbox: Sandbox) -> Sandbox:
+    async def _start(self, template: _Template, sandbox: Sandbox) -> Sandbox:
         await sandbox.start(self._enforcer, self._users)
+        if template.name == templates.DATA:  # not FULL, whose sessions would keep the pages
+            asyncio.get_running_loop().call_later(_WARM_SECONDS, sandbox.warm)
         return sandbox
 
     async def _supervise(self, template: _Template) -> None:

@@ -29,7 +29,7 @@ class Sandbox:
         self.jail, self.allowance, self._janitor = jail, allowance, janitor
         self._workers: set[Worker] = set()
         self._mounts: int | None = None
-        self._resting = False
+        self._leased = self._resting = False
         self.closed = False
         # Run last first, once the processes are gone.
         self._remains: list[Callable[[], None]] = []
@@ -48,9 +48,13 @@ class Sandbox:
                 raise SandboxError(str(error)) from error
             raise
 
+    def warm(self) -> None:
+        if not (self._leased or self.closed):
+            self.worker.send_now(wire.encode(wire.Kind.WARM))
+
     def lease(self, allowance: Allowance) -> None:
         """Fits a spare to the call or session that gets it."""
-        self.allowance = allowance
+        self.allowance, self._leased = allowance, True
         self.meter.allow(allowance)
         self.meter.watch(self.worker, self.workspace)
 
