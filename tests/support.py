@@ -30,7 +30,7 @@ def wait_until(condition, seconds=15):
     deadline = time.monotonic() + seconds * PATIENCE
     while not (met := condition()):
         assert time.monotonic() < deadline, "the condition was never met"
-        time.sleep(0.02)
+        time.sleep(0.02 * PATIENCE)
     return met
 
 
@@ -157,7 +157,9 @@ def failed_start(*flags, env=None, prefix=()):
     """What a server says when it refuses to start."""
     command = [*prefix, *serve_command("--listen", "127.0.0.1:0", "--preload", "none", *flags)]
     environment = os.environ | (env or {})
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    ended = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=120 * PATIENCE
+    )
     assert ended.returncode in (1, 2) and "Traceback" not in ended.stderr, ended.stderr
     return ended.stderr
 

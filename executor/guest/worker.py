@@ -9,7 +9,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from . import bash, cell, channel, ending, environment, failure, preload, script, seal, wire
@@ -48,8 +48,10 @@ def _become(
         os.dup2(descriptor, copy, inheritable=False)
     preload.after_fork(new_home=mounts is None)
     os.chdir(wire.WORKSPACE)
+    # Made first, or the end of a program would close it, and the worker would go unmeasured.
+    frames = channel.frames()
     _warm_up()
-    _serve()
+    _serve(frames)
     os._exit(0)
 
 
@@ -62,9 +64,9 @@ def _warm_up() -> None:
     ending.finalize_objects()
 
 
-def _serve() -> None:
+def _serve(frames: Iterator[wire.Frame]) -> None:
     inbox = Inbox()
-    for kind, fields in channel.frames():
+    for kind, fields in frames:
         if kind is Kind.RUN:
             stdin, inbox.stdin = inbox.stdin, None
             _execute(stdin, *fields)

@@ -87,6 +87,7 @@ def _host(host: Host, failure: SandboxError | None) -> list[Finding]:
     masked = diagnosis.masked_proc() if host.own_proc else None
     findings = [
         grade("kernel", "new enough", diagnosis.kernel()),
+        grade("processor", "can run nsjail", diagnosis.processor()),
         grade("user namespaces", "allowed", diagnosis.user_namespaces()),
         grade("AppArmor", "not in the way", diagnosis.apparmor(host.nsjail)),
         grade("/proc", proc, masked),

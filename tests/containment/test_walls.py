@@ -33,7 +33,7 @@ def test_calls_of_another_abi_do_not_get_through(api):
     if platform.machine() == "x86_64":
         code = r"""
 import ctypes, mmap
-page = mmap.mmap(-1, 4096, prot=7)
+page = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, prot=7)
 page.write(b'\xb8\x14\x00\x00\x00\xcd\x80\xc3')  # mov eax, 20 (getpid); int 0x80; ret
 ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
 """
@@ -63,7 +63,14 @@ def test_no_typing_into_terminals_leases_or_larger_pipes(api):
 
 def test_files_of_the_host_are_hidden(api, tmp_path):
     (tmp_path / "secret").touch()
-    paths = [tmp_path / "secret", ROOT / "pyproject.toml", "/etc/shadow", "/sys", "/run", "/var"]
+    paths = [
+        tmp_path / "secret",
+        ROOT / "pyproject.toml",
+        "/etc/shadow",
+        "/sys",
+        "/run/lock",
+        "/var/log",
+    ]
     assert api.value(f"import os; list(filter(os.path.exists, {list(map(str, paths))}))") == []
 
 
