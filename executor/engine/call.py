@@ -29,7 +29,7 @@ class Call:
         self._done = asyncio.Event()
         # Once set, an interrupt stops the code. Until then it cancels the wait for a turn.
         self.has_turn = False
-        self._events = execution.events
+        self._events, self._begun = execution.events, execution.begun
         self._refusal: Refusal | None = None
 
     def start(self, work: Coroutine[Any, Any, object]) -> None:
@@ -61,7 +61,9 @@ class Call:
                 async for event in events:
                     yield event
             else:
-                yield started_event(self.response)
+                await self._begun.wait()
+                if self.has_turn:
+                    yield started_event(self.response)
             yield pb.ExecuteStreamResponse(done=await self._result())
 
     @contextlib.contextmanager
@@ -91,4 +93,5 @@ class Call:
         if self.execution.events:
             self.execution.events.close()
         self.execution = None  # only the response is kept
+        self._begun.set()
         self._done.set()

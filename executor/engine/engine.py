@@ -95,7 +95,7 @@ class Engine:
 
     def session(self, session_id: str, owner: str) -> Session:
         session = self.sessions.get(session_id)
-        if session is None or session.owner != owner:
+        if session is None or session.owner != owner or not session.check_template():
             raise no_session()
         return session
 
@@ -162,7 +162,7 @@ class Engine:
             sandbox = await self._take(template, execution.job.limits, patient=True)
             call.has_turn = True
             try:
-                await execution.run(sandbox, Changes(sandbox.workspace))
+                await execution.run(sandbox, Changes(sandbox.workspace), None)
             finally:
                 sandbox.close()
 
@@ -189,6 +189,8 @@ class Engine:
         call.task.add_done_callback(release)
 
     def _keep(self, session: Session, call: Call) -> None:
+        if call is not session.last_call:
+            return
         self._kept_bytes -= self._kept.pop(session.id, (call, 0))[1]
         size = call.response.ByteSize()
         if size > _SMALL_RESPONSE_BYTES and session.id in self.sessions:

@@ -4,6 +4,7 @@ Time, CPU, memory and the verdicts on them come from the server's clock and the 
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import signal
@@ -14,6 +15,7 @@ from executor.guest import wire
 from executor.guest.wire import Kind
 from executor.sandbox import processes
 from executor.sandbox.sandbox import Sandbox
+from executor.sandbox.worker import STDOUT, Listener
 from executor.v1 import executor_pb2 as pb
 
 from . import response, writing
@@ -46,7 +48,8 @@ class Execution:
         self.events = Events(job.limits.output_bytes, job.response_bytes) if streamed else None
         self._loop = asyncio.get_running_loop()
         self._timers: dict[object, asyncio.TimerHandle] = {}
-        self._answered = asyncio.Event()
+        self.begun, self._answered = asyncio.Event(), asyncio.Event()
+        self._failure: OSError | None = None
         self._sandbox: Sandbox | None = None  # while the worker is busy with this
         self._sending: asyncio.Task[None] | None = None
         self._running = False
@@ -57,8 +60,25 @@ class Execution:
         self._display_bytes = 0
         self._cpu_before = self._kills_before = 0
 
-    async def run(self, sandbox: Sandbox, changes: Changes) -> pb.ExecuteResponse:
-        """If this is cancelled, the caller must close the sandbox."""
+    async def run(self, sandbox: Sandbox, changes: Changes, next_listener: Listener | None) -> None:
+        """Completes `response`. If this is cancelled, the caller must close the sandbox."""
+        try:
+            await self._supervise(sandbox, changes, next_listener)
+            workspace = sandbox.workspace
+            fill = functools.partial(
+                response.fill, self.response, self.job, self.outcome, changes, workspace
+            )
+            size = self.outcome.stdout.size + self.outcome.stderr.size + self._display_bytes
+            await off_loop_if(size > 1 << 18 or is_large(workspace), fill)
+        except OSError as error:  # such as no descriptor left with which to read the meter
+            sandbox.worker.kill()
+            message = f"the server could not measure the sandbox: {error.strerror}"
+            raise Refusal(Reason.SANDBOX_LOST, message) from None
+        self.response.completed_at.FromNanoseconds(self._now())
+
+    async def _supervise(
+        self, sandbox: Sandbox, changes: Changes, next_listener: Listener | None
+    ) -> None:
         worker, meter = sandbox.worker, sandbox.meter
         self._sandbox = sandbox
         worker.listen(self, frame_bytes=self.job.response_bytes + 4 * wire.TRACEBACK_BYTES)
@@ -80,7 +100,7 @@ class Execution:
             worker.read_output()
         finally:
             self._sandbox = None
-            worker.listen(None)
+            worker.listen(next_listener)
             for waiting in (*self._timers.values(), self._sending):
                 if waiting:
                     waiting.cancel()
@@ -92,20 +112,21 @@ class Execution:
         self.outcome.lost_now = self.session_goes_on and (worker.ended.is_set() or worker.killed)
         self.response.state_lost = self.outcome.lost_before or self.outcome.lost_now
         self.outcome.broke_protocol = worker.broke_protocol
-        workspace = sandbox.workspace
-        fill = functools.partial(response.fill, self.response, self.job, self.outcome)
-        size = self.outcome.stdout.size + self.outcome.stderr.size + self._display_bytes
-        await off_loop_if(size > 1 << 18 or is_large(workspace), lambda: fill(changes, workspace))
-        self.response.completed_at.FromNanoseconds(self._now())
-        return self.response
 
-    def never_started(self) -> pb.ExecuteResponse:
-        """The response of a call that was interrupted as it queued."""
+    def take_earlier(self, stream: int, output: Output) -> None:
+        """Output from between a session's calls."""
+        if output.size:
+            text, cut = output.text(output.limit)
+            self.on_output(stream, text)
+            self.outcome.clipped |= cut
+            self.response.stdout_truncated |= cut and stream == STDOUT
+
+    def never_started(self) -> None:
+        """Completes the response of a call that was interrupted as it queued."""
         self.response.status, self.response.exit_code = pb.STATUS_INTERRUPTED, 130
         self.response.code_output = "[Interrupted before the code started.]\n"
         for moment in (self.response.started_at, self.response.completed_at):
             moment.FromNanoseconds(self._now())
-        return self.response
 
     def stop(self, verdict: pb.Status.ValueType) -> None:
         """Interrupts the code, and kills it if it has not answered after a grace."""
@@ -118,14 +139,15 @@ class Execution:
 
         def interrupt(for_the_others: signal.Signals) -> None:
             worker.interrupt()
-            worker.signal_others(for_the_others, sparing=older)
+            with contextlib.suppress(OSError):  # the kill is still to come
+                worker.signal_others(for_the_others, sparing=older)
 
         if self._running:
-            interrupt(signal.SIGINT)
-            for delay in _REPEAT_SECONDS:  # `cmd &` ignores SIGINT
-                self._after(delay, delay, functools.partial(interrupt, signal.SIGKILL))
             grace = _SESSION_GRACE_SECONDS if self._in_session else _GRACE_SECONDS
             self._after("kill", grace, worker.kill)
+            for delay in _REPEAT_SECONDS:  # `cmd &` ignores SIGINT
+                self._after(delay, delay, functools.partial(interrupt, signal.SIGKILL))
+            interrupt(signal.SIGINT)
 
     async def _write_inputs(self, sandbox: Sandbox, changes: Changes) -> None:
         self._after("kill", _INPUT_SECONDS, sandbox.worker.kill)
@@ -134,7 +156,6 @@ class Execution:
         )
         if not sandbox.worker.ended.is_set():
             await self._answered.wait()
-        self._answered.clear()
         self._timers.pop("kill").cancel()
         self._sending.cancel()
         paths = list(self.job.inputs)
@@ -145,6 +166,8 @@ class Execution:
 
     async def _run_code(self, sandbox: Sandbox) -> None:
         self._running = True
+        self._answered.clear()
+        self.begun.set()
         if rest := sandbox.worker.send_now(self.job.run_frame(last=not self._in_session)):
             self._sending = asyncio.create_task(sandbox.worker.send(rest))
         if self.events:
@@ -155,6 +178,8 @@ class Execution:
         self._running = False
         for timer in self._timers.values():
             timer.cancel()
+        if self._failure:
+            raise self._failure
 
     def _plan_check(self, cpu_ns: int) -> None:
         delay = min(_CHECK_SECONDS, self._deadline - time.monotonic())
@@ -165,8 +190,13 @@ class Execution:
 
     def _check(self) -> None:
         assert self._sandbox is not None
-        cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
-        self._check_limits(self._sandbox, cpu_ns)
+        try:
+            cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
+            self._check_limits(self._sandbox, cpu_ns)
+        except OSError as error:  # code that cannot be measured does not go on
+            self._failure = error
+            self._answered.set()
+            return
         if time.monotonic() >= self._deadline:
             self.stop(pb.STATUS_TIME_LIMIT)
         if self._verdict is None:
@@ -211,7 +241,7 @@ class Execution:
             self.events.add_output(stream, data)
 
     def on_frame(self, kind: Kind, fields: list[bytes]) -> None:
-        if kind is Kind.SAVED and not self._running:
+        if kind is Kind.SAVED and self._saved is None and not self._running:
             self._saved = writing.parse_saved(fields)
             self._answered.set()
         elif not self._running or self._exit_code is not None:

@@ -46,7 +46,7 @@ async def upload(
                 admission.check_memory(size)
                 worker = await sandbox.add_worker()
             except (SandboxError, OSError) as error:
-                if sandbox.closed:
+                if not session.check_template():
                     raise no_session() from None
                 raise Refusal(Reason.SERVER_BUSY, f"cannot write the file: {error}") from None
             saved = None
@@ -54,7 +54,7 @@ async def upload(
                 saved = await writing.Upload(worker).write(_frames(path, first, rest))
             finally:
                 await asyncio.shield(_let_go(sandbox, worker, tidy=saved is None))
-    if sandbox.closed:
+    if not session.check_template():
         raise no_session()
     if saved is None:
         raise Refusal(Reason.WORKSPACE_FULL, "the sandbox ran out of memory for the file")

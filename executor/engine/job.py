@@ -31,6 +31,7 @@ class Job:
     inputs: dict[str, bytes]
     limits: pb.Limits
     response_bytes: int
+    has_stdin: bool
 
     @property
     def size(self) -> int:
@@ -51,6 +52,7 @@ class Job:
             b"%d" % min(self.limits.output_bytes, self.response_bytes),
             b"%d" % self.response_bytes,
             b"last" if last else b"",
+            b"stdin" if self.has_stdin else b"",
         )
 
 
@@ -88,7 +90,9 @@ def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str
     if (size := sum(map(len, inputs.values()))) > limits.disk_bytes:
         raise no_room(size, limits.disk_bytes)
     env = base_env | check_env(request.env)
-    return Job(runner, code, env, inputs, limits, min(response_bytes, MOST_MESSAGE_BYTES))
+    return Job(
+        runner, code, env, inputs, limits, min(response_bytes, MOST_MESSAGE_BYTES), "" in inputs
+    )
 
 
 def check_env(env: Mapping[str, str]) -> dict[str, str]:

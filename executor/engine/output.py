@@ -23,12 +23,6 @@ class Output:
         self._tail += data[room:]
         del self._tail[:-half]
 
-    def raw(self) -> bytes:
-        """For output that is passed on to another Output."""
-        if self._is_whole():
-            return bytes(self._head + self._tail)
-        return self.text(self.limit)[0]
-
     def text(self, limit: int) -> tuple[bytes, bool]:
         """Valid UTF-8 of at most `limit` bytes, and whether that is not all."""
         limit = min(limit, self.limit)

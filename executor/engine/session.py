@@ -38,7 +38,7 @@ class Session:
         self.sandbox, self.owner, self.env = sandbox, owner, env
         self.changes = Changes(sandbox.workspace)
         self.upload_turns = asyncio.Semaphore(4)
-        self._last_call: Call | None = None
+        self.last_call: Call | None = None
         self._finished_ids: collections.deque[int] = collections.deque(maxlen=4 * _MOST_CALLS)
         # The request_id of an interrupt that found no call, and until when it stands.
         self._early_interrupt = 0, 0.0
@@ -52,7 +52,8 @@ class Session:
         self._loss_known = False  # a response has dealt with the present worker's death
         self._loss_unreported = False  # no caller has heard of a death yet
         self._ending = False
-        self._listen_while_idle()
+        self._idle_output = _no_output()
+        sandbox.worker.listen(self)
         self._plan_idling()
 
     @property
@@ -79,7 +80,7 @@ class Session:
 
     def find(self, request_id: str) -> Call | None:
         """The call that this one repeats."""
-        for call in (*self._calls, self._last_call):
+        for call in (*self._calls, self.last_call):
             if call and call.request_id == request_id:
                 return call
         if hash(request_id) in self._finished_ids:
@@ -124,8 +125,13 @@ class Session:
         """No call is there to show what a background thread displays."""
 
     def on_end(self) -> None:
+        self.check_template()
+
+    def check_template(self) -> bool:
+        """Ends the session if its template has died. Returns whether it is still open."""
         if self.sandbox.jail.ended.is_set():
             self._end()
+        return not self._ending
 
     async def _run(self, call: Call, admission: Admission) -> None:
         execution = call.execution
@@ -136,15 +142,15 @@ class Session:
                 await self._have_a_worker()
                 call.has_turn = True
                 for stream, output in enumerate(self._idle_output):
-                    if output.size:
-                        execution.on_output(stream, output.raw())
+                    execution.take_earlier(stream, output)
+                self._idle_output = _no_output()
                 execution.outcome.lost_before = self._loss_unreported
                 try:
-                    response = await execution.run(self.sandbox, self.changes)
-                    self._loss_unreported = response.state_lost and not call.callers
+                    await execution.run(self.sandbox, self.changes, self)
+                    self._loss_unreported = call.response.state_lost and not call.callers
                     self._loss_known = execution.outcome.lost_now
                 finally:
-                    self._listen_while_idle()
+                    self.check_template()
 
     async def _have_a_worker(self) -> None:
         worker = self.sandbox.worker
@@ -154,23 +160,18 @@ class Session:
         try:
             await self.sandbox.replace_worker()
         except SandboxError as error:
-            if self._ending or self.sandbox.jail.ended.is_set():
-                self._end()
+            if not self.check_template():
                 raise no_session() from None
             raise Refusal(Reason.SERVER_BUSY, f"cannot replace the interpreter: {error}") from None
         self._loss_known = False
-
-    def _listen_while_idle(self) -> None:
-        self._idle_output = Output(_IDLE_OUTPUT_BYTES), Output(_IDLE_OUTPUT_BYTES)
-        self.sandbox.worker.listen(self)
-        self.on_end()
 
     def _on_done(self, call: Call) -> None:
         self._calls.remove(call)
         # A call that was refused has not run, so a repeat of it should.
         failure = None if call.task.cancelled() else call.task.exception()
-        if call.request_id and not isinstance(failure, Refusal):
-            self._last_call = call
+        refused = isinstance(failure, Refusal) and failure.reason is not Reason.SANDBOX_LOST
+        if call.request_id and not refused:
+            self.last_call = call
             self._finished_ids.append(hash(call.request_id))
         if self._ending and not self._calls:
             self.sandbox.close()
@@ -205,3 +206,7 @@ class Session:
             self._on_close(self)
         if not self._calls:
             self.sandbox.close()
+
+
+def _no_output() -> tuple[Output, Output]:
+    return Output(_IDLE_OUTPUT_BYTES), Output(_IDLE_OUTPUT_BYTES)

@@ -35,6 +35,7 @@ class Inbox:
                 self._partial.append((name, path))
                 self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
             else:
+                self.drop_stdin()
                 self._file = self.stdin = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
         except OSError as error:
             self._fail(error, len(self._partial) - 1)
@@ -68,6 +69,9 @@ class Inbox:
             with contextlib.suppress(OSError):
                 os.unlink(name)
         self._partial = []
+        self.drop_stdin()
+
+    def drop_stdin(self) -> None:
         if self.stdin is not None:
             os.close(self.stdin)
             self.stdin = None
@@ -93,9 +97,13 @@ def _place(temporary: str, path: str, moving: bool) -> None:
             child = os.open(folder, _FOLDER, dir_fd=parent)
             os.close(parent)
             parent = child
+        found = [os.fstat(parent)]
         with contextlib.suppress(FileNotFoundError):
-            if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+            found.append(os.lstat(name, dir_fd=parent))
+            if stat.S_ISDIR(found[-1].st_mode):
                 raise IsADirectoryError(errno.EISDIR, path)
+        if found[-1].st_dev != os.stat(temporary).st_dev:
+            raise OSError(errno.EXDEV, path)
         if moving:
             written = time.time_ns() - _TICK_NS
             os.utime(temporary, ns=(written, written))

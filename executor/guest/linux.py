@@ -59,8 +59,8 @@ def detach(target: str) -> None:
 
 
 def make_tree_read_only(target: str) -> None:
-    """Makes a mount and all beneath it read-only, and deaf to set-user-id bits."""
-    attributes = struct.pack("4Q", MS_RDONLY | MS_NOSUID, 0, 0, 0)
+    """Makes a mount and all beneath it read-only, with no devices or set-user-id bits."""
+    attributes = struct.pack("4Q", MS_RDONLY | MS_NOSUID | MS_NODEV, 0, 0, 0)
     at_cwd, recursive = ctypes.c_long(-100), ctypes.c_long(0x8000)
     size = ctypes.c_size_t(len(attributes))
     result = _libc.syscall(_SYS_MOUNT_SETATTR, at_cwd, target.encode(), recursive, attributes, size)

@@ -41,7 +41,7 @@ class Kind(enum.IntEnum):
     OPEN = 1  # path in the workspace, or nothing for stdin
     CHUNK = 2  # bytes for the file opened last
     COMMIT = 3  # (none) puts the opened files in place; answered by SAVED
-    RUN = 4  # runner, code, environment, bytes for a text, bytes for a display, last call or not
+    RUN = 4  # runner, code, environment, bytes for a text, bytes for displays, last?, stdin?
     WARM = 5  # (none) to a spare that has time on its hands
     # Worker to server.
     READY = 16  # (none) with descriptors: see the end of `seal.seal`

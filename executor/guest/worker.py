@@ -19,6 +19,7 @@ from .wire import Kind
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
 _SAVED = {1: wire.TO_SERVER + 1, 2: wire.TO_SERVER + 2}
+_EMPTY = wire.TO_SERVER + 3
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
 # Each runs code, and returns its exit code or raises.
 _RUNNERS: dict[bytes, Callable[[str], int]] = {
@@ -46,7 +47,10 @@ def _become(
         os._exit(1)
     for descriptor, copy in _SAVED.items():
         os.dup2(descriptor, copy, inheritable=False)
+    os.dup2(os.open(_EMPTY_FILE, os.O_RDONLY), _EMPTY, inheritable=False)  # by way of 0
     preload.after_fork(new_home=mounts is None)
+    if mounts is not None:  # the last worker's code may have shut itself out
+        os.chmod(wire.WORKSPACE, os.stat(wire.WORKSPACE).st_mode | 0o700)
     os.chdir(wire.WORKSPACE)
     # Made first, or the end of a program would close it, and the worker would go unmeasured.
     frames = channel.frames()
@@ -68,6 +72,8 @@ def _serve(frames: Iterator[wire.Frame]) -> None:
     inbox = Inbox()
     for kind, fields in frames:
         if kind is Kind.RUN:
+            if not fields.pop():  # any that waits is of a call that was stopped before it ran
+                inbox.drop_stdin()
             stdin, inbox.stdin = inbox.stdin, None
             _execute(stdin, *fields)
         elif kind is Kind.OPEN:
@@ -127,8 +133,8 @@ def _ignore(*_: object) -> None:
 
 def _attach_streams(stdin: int | None) -> None:
     if stdin is None:
-        stdin = os.open(_EMPTY_FILE, os.O_RDONLY)
-    if stdin != 0:
+        os.dup2(_EMPTY, 0)  # opening it anew would fail once the code has used up its descriptors
+    elif stdin != 0:
         os.dup2(stdin, 0)
         os.close(stdin)
     os.set_inheritable(0, True)

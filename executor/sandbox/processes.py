@@ -5,6 +5,9 @@ import os
 import signal
 from collections.abc import Collection, Iterable
 
+# Any other error, such as no descriptor being left, must not pass for a process that has ended.
+GONE = (FileNotFoundError, ProcessLookupError)
+
 
 def read(path: str) -> bytes:
     """One of the kernel's small files. Path.read_bytes takes five times as long."""
@@ -23,7 +26,7 @@ def host_pid(pidfd: int) -> int:
 def threads(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
-    except OSError:
+    except GONE:
         return []
 
 
@@ -31,7 +34,7 @@ def children(parents: Iterable[int]) -> list[int]:
     found: list[int] = []
     for parent in parents:
         for thread in threads(parent):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*GONE):
                 found += map(int, read(f"/proc/{parent}/task/{thread}/children").split())
     return found
 
@@ -54,7 +57,7 @@ def namespace(pid: int) -> str | None:
 def is_zombie(pid: int) -> bool:
     try:
         state, *fields = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
-    except (OSError, ValueError):
+    except (*GONE, ValueError):
         return True
     threads = int(fields[16])  # the first may have ended before the rest
     return state == b"Z" and threads <= 1

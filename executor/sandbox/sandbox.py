@@ -1,5 +1,6 @@
 """A sandbox: private files, a meter, and a worker with its keeper. It is never used twice."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -88,13 +89,14 @@ class Sandbox:
     def close(self) -> None:
         if self.closed:
             return
-        try:
-            self.rest(False)  # dying takes CPU too
-        finally:
-            self.closed = True
-            burials = [worker.close() for worker in self._workers]
-            self._workers.clear()
-            self._janitor.add([*burials, *reversed(self._remains)])
+        self.closed = True
+        burials = [worker.close() for worker in self._workers]
+        self._workers.clear()
+        # Dying takes CPU too, and the janitor waits for it.
+        if self._leased and (self._resting or self.allowance.cpu_cores < 1):
+            with contextlib.suppress(OSError):
+                self.meter.allow(dataclasses.replace(self.allowance, cpu_cores=1))
+        self._janitor.add([*burials, *reversed(self._remains)])
 
     async def _fork(self) -> Worker:
         if self.closed:

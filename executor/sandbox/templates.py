@@ -35,7 +35,8 @@ _IN_BARE = {
     *("collections", "dataclasses", "enum", "functools", "io", "itertools", "json", "operator"),
     *("os", "pathlib", "re", "sys", "time", "typing"),
 }
-_IMPORTS = re.compile(r"\b(?:from +(\w+)[\w.]* +import|import +([\w., ]+))")
+# Possessive: backtracking over one long word would take seconds.
+_IMPORTS = re.compile(r"\b(?:from ++(\w++)[\w.]*+ +import|import +([\w., ]+))")
 _OF_A_NOTEBOOK = re.compile(
     r"^[ \t]*[!%?]|= *[!%]|\b(?:display|get_ipython|await|globals|locals|vars|dir|In|Out)\b",
     re.MULTILINE,

@@ -4,6 +4,7 @@ It acts after the fact, and cannot see the kernel's own memory. docs/security.md
 lets through.
 """
 
+import asyncio
 import collections
 import contextlib
 import logging
@@ -117,6 +118,11 @@ class _Watched:
                 self._kills += 1
                 processes.send(pid, signal.SIGKILL, within=namespace)
 
+    def give_up(self) -> None:
+        with self._lock:
+            while self._workers:
+                self._watchdog.loop.call_soon_threadsafe(self._workers.pop().kill)
+
     def _hold_cpu(self, members: list[tuple[int, str | None]], cores: float) -> None:
         """Pauses the processes for as long as they are ahead of their share."""
         living = 0.0
@@ -169,6 +175,7 @@ class Watchdog:
 
     def __init__(self, memory_bytes: int) -> None:
         self._total = memory_bytes
+        self.loop = asyncio.get_running_loop()
         self.watched: set[_Watched] = set()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._patrol, name="watchdog", daemon=True)
@@ -191,10 +198,10 @@ class Watchdog:
                 try:
                     if sandbox.is_due(time.monotonic()):
                         sandbox.sample()
-                except Exception:
+                except Exception as error:
                     # A sandbox that cannot be measured does not go on, and the others stay watched.
-                    _log.exception("cannot sample a sandbox")
-                    sandbox.kill_largest()
+                    _log.warning("cannot sample a sandbox", extra={"cause": repr(error)})
+                    sandbox.give_up()
             if sum(sandbox.memory for sandbox in sandboxes) > self._total:
                 max(sandboxes, key=lambda sandbox: sandbox.memory).kill_largest()
 
@@ -203,7 +210,7 @@ def _sizes(pid: int, name: str) -> collections.Counter[bytes]:
     """The sizes in one of a process's files, in bytes. All zero once it has ended."""
     # By thread, since the first may have ended and left the rest running.
     for thread in processes.threads(pid):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*processes.GONE, PermissionError):  # the last while it dies
             if found := _SIZES.findall(processes.read(f"/proc/{pid}/task/{thread}/{name}")):
                 return collections.Counter({key: int(size) << 10 for key, size in found})
     return collections.Counter()

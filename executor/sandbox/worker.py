@@ -192,7 +192,6 @@ class Worker:
         """Kills it. Returns the rest of the work, which blocks until all its processes are gone."""
         self.kill()
         self._closed = True
-        self._listener = None
         for reader in (*self._pipes, self._frame_pipe):
             if reader:
                 reader.stop()

@@ -18,6 +18,8 @@ from executor.guest import wire
 
 MOST_PATH_BYTES = 1024
 _MOST_NAME_BYTES = 255
+# More than a sandbox can hold. Running code may move folders about so that they are met again.
+_MOST_STEPS = 30_000
 _SYS_OPENAT2 = 437  # the same on every architecture
 _NO_OTHER_MOUNT, _NO_LINKS, _BENEATH = 0x01, 0x04, 0x08
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -85,18 +87,15 @@ class Workspace:
 
     def walk(self) -> Iterator[Entry | None]:
         """Yields each regular file, and None for what has no path that a response could hold."""
-        folders = [""]
-        # Bounded, though running code may move folders about so that they are met again.
-        for _ in range(50_000):
-            if not folders:
-                return
+        folders, steps = [""], iter(range(_MOST_STEPS))
+        while folders:
             folder = folders.pop()
             try:
                 descriptor = self._open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
             except OSError:
                 continue
             try:
-                yield from _scan(descriptor, folder, folders)
+                yield from _scan(descriptor, folder, folders, steps)
             finally:
                 os.close(descriptor)
 
@@ -111,9 +110,15 @@ class Workspace:
         return descriptor
 
 
-def _scan(descriptor: int, folder: str, folders: list[str]) -> Iterator[Entry | None]:
+def _scan(
+    descriptor: int, folder: str, folders: list[str], steps: Iterator[int]
+) -> Iterator[Entry | None]:
     with os.scandir(descriptor) as items:
         for item in items:
+            if next(steps, None) is None:
+                folders.clear()
+                yield None
+                return
             path = folder + item.name
             try:
                 info = item.stat(follow_symlinks=False)

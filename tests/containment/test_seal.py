@@ -81,8 +81,8 @@ import os
 paths = [f'/proc/self/fd/{n}' for n in os.listdir('/proc/self/fd')]
 sorted(os.readlink(path).split(':')[0] for path in paths if os.path.lexists(path))
 """
-    # stdin; stdout and stderr, each with a copy; the frames out and in.
-    assert api.value(code) == ["/opt/executor/_executor/empty", *["pipe"] * 5, "socket"]
+    # stdin, stdout and stderr, each with a copy; the frames out and in.
+    assert api.value(code) == [*["/opt/executor/_executor/empty"] * 2, *["pipe"] * 5, "socket"]
 
 
 def test_the_server_takes_no_descriptor_from_the_code(api):
