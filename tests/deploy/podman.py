@@ -20,11 +20,13 @@ STATE = Path("/run/executor-tests", hashlib.sha256(bytes(ROOT)).hexdigest()[:8])
 ENV = {
     "CONTAINERS_CONF": str(CACHE / "containers.conf"),
     "CONTAINERS_STORAGE_CONF": str(CACHE / "storage.conf"),
+    # The tests run the health check themselves, so it needs no timer on the host.
+    "DISABLE_HC_SYSTEMD": "true",
 }
 IMAGE = "localhost/nsjail-executor"
 USER = 10001
 
-# The relative parent puts a container's cgroup beneath ours. With the last two flags, a container
+# On v1 the relative parent puts the cgroups beneath ours. With the last two flags, a container
 # and its cgroups go away even if the tests are killed.
 TIDY = ["--cgroups=no-conmon", "--cgroup-parent=.", "--timeout=900", "--rm"]
 
@@ -149,7 +151,7 @@ def finish(flags: list[str], *command: str, delegate: bool = False) -> tuple[int
 
 
 def _delegate_cgroup(pid: int) -> None:
-    """Does what writable-cgroups does under systemd and cgroup v2, on any host."""
+    """Does what writable-cgroups does under systemd and cgroup v2, but on cgroup v1 too."""
     inside = ("nsenter", f"--target={pid}", "--mount")
     for line in Path(f"/proc/{pid}/mounts").read_text().splitlines():
         _, folder, kind, *_ = line.split()

@@ -121,7 +121,7 @@ def test_says_which_security_option_is_missing(option, remedy):
     assert remedy in output
 
 
-def test_has_no_setuid_program_and_no_uncompiled_module():
+def test_has_bytecode_and_no_setuid_program():
     script = """
         find / -xdev -type f -perm /6000 2>/dev/null
         python -c 'import importlib.util as u, os, sys

@@ -50,9 +50,8 @@ spec:
             - sh
             - -ec
             - |
-              if [ -d /security/apparmor ]; then
-                apparmor_parser --replace --skip-cache \
-                  --subdomainfs /security/apparmor /profiles/apparmor
+              if [ -d /sys/kernel/security/apparmor ]; then
+                apparmor_parser --config-file /dev/null --replace --skip-cache /profiles/apparmor
               else
                 echo "This node has no AppArmor: use the no-apparmor component."
               fi
@@ -70,7 +69,8 @@ spec:
             limits: {memory: 64Mi}
           volumeMounts:
             - {name: profiles, mountPath: /profiles, readOnly: true}
-            - {name: security, mountPath: /security}
+            # Only here does the parser find the kernel's features. Without them it drops rules.
+            - {name: security, mountPath: /sys/kernel/security}
       containers:
         - name: wait
           image: nsjail-executor

@@ -1,5 +1,5 @@
 # For nodes that cannot give a container a writable cgroup. A watchdog then samples what sandboxes
-# use, and code that outruns it can take the whole pod down: see docs/security.md.
+# use, and code that outruns it can take the whole pod down: see docs/hosts.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
