@@ -141,7 +141,7 @@ def holdings(server, trees):
     def settled():
         with contextlib.suppress(psutil.Error):
             # Uses every spare, since one that was killed is replaced only when it is wanted.
-            for code in ("1", "import pandas", "import scipy") * 5:
+            for code in ("print(1)", "1", "import pandas", "import scipy") * 5:
                 server.api.run(code)
             time.sleep(2)
             first = now()

@@ -10,6 +10,7 @@ import __future__
 import ast
 import builtins
 import contextlib
+import gc
 import itertools
 import linecache
 import re
@@ -161,7 +162,14 @@ def _compile(source: str, name: str) -> list[CodeType]:
 
 
 def _parse(source: str, name: str) -> ast.Module:
-    tree = compile(source, name, "exec", _flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    # A tree holds no garbage, and collections would double the time that a large one takes.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        tree = compile(source, name, "exec", _flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    finally:
+        if collecting:
+            gc.enable()
     assert isinstance(tree, ast.Module)
     return tree
 

@@ -42,7 +42,7 @@ class Kind(enum.IntEnum):
     CHUNK = 2  # bytes for the file opened last
     COMMIT = 3  # (none) puts the opened files in place; answered by SAVED
     RUN = 4  # runner, code, environment, bytes for a text, bytes for displays, last?, stdin?
-    WARM = 5  # (none) to a spare that has time on its hands
+    WARM = 5  # with pandas? For a spare that has time on its hands
     # Worker to server.
     READY = 16  # (none) with descriptors: see the end of `seal.seal`
     UNSEALED = 17  # what failed

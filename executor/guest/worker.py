@@ -9,7 +9,7 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from . import bash, cell, channel, ending, environment, failure, preload, script, seal, wire
@@ -47,29 +47,31 @@ def _become(
         os._exit(1)
     for descriptor, copy in _SAVED.items():
         os.dup2(descriptor, copy, inheritable=False)
-    os.dup2(os.open(_EMPTY_FILE, os.O_RDONLY), _EMPTY, inheritable=False)  # by way of 0
+    os.dup2(os.open(_EMPTY_FILE, os.O_RDONLY), _EMPTY, inheritable=False)  # stays open as 0 too
     preload.after_fork(new_home=mounts is None)
     if mounts is not None:  # the last worker's code may have shut itself out
         os.chmod(wire.WORKSPACE, os.stat(wire.WORKSPACE).st_mode | 0o700)
     os.chdir(wire.WORKSPACE)
-    # Made first, or the end of a program would close it, and the worker would go unmeasured.
-    frames = channel.frames()
-    _warm_up()
-    _serve(frames)
+    _serve()
     os._exit(0)
 
 
-def _warm_up() -> None:
-    """While the worker waits, copies the pages that any execution writes to."""
-    for _ in wire.Decoder(100).feed(wire.encode(Kind.DONE, b"%d" % int(b"0"))):
-        _attach_streams(None)
-        _interruptibly(cell.warm_up, False)
-    gc.freeze()  # so that the end of a program looks only at the code's own objects
+def _warm_up(with_pandas: bytes) -> None:
+    """Copies, ahead of need, the pages that any execution writes to."""
+    if with_pandas:
+        preload.use_pandas()
+    _attach_streams(None)
+    _interruptibly(cell.warm_up, in_script=False)
+    _flush()
+    wire.encode(Kind.DONE, b"%d" % channel.in_worker())
+    gc.freeze()
     ending.finalize_objects()
 
 
-def _serve(frames: Iterator[wire.Frame]) -> None:
+def _serve() -> None:
     inbox = Inbox()
+    frames = channel.frames()
+    gc.freeze()  # so that the end of a program finalizes only the code's own objects
     for kind, fields in frames:
         if kind is Kind.RUN:
             if not fields.pop():  # any that waits is of a call that was stopped before it ran
@@ -83,7 +85,7 @@ def _serve(frames: Iterator[wire.Frame]) -> None:
         elif kind is Kind.COMMIT:
             channel.send(Kind.SAVED, *(b"%d" % number for number in inbox.commit()))
         elif kind is Kind.WARM:
-            preload.use_pandas()  # copies the pages that any use of it writes to
+            _warm_up(*fields)
     inbox.discard()
 
 
@@ -106,12 +108,16 @@ def _execute(
         _interruptibly(ending.finish, in_script)
     else:
         environment.update(earlier)
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
+    _flush()
     if not channel.in_worker():
         os._exit(exit_code)
     channel.send_done(exit_code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
 
 
 def _interruptibly(action: Callable[[], int], in_script: bool) -> int:

@@ -16,9 +16,10 @@ from .sandbox import Sandbox
 from .users import Users
 
 # A new spare is forked after a short call has ended, not while it runs.
-_REFILL_SECONDS = 0.004
+_REFILL_SECONDS = 0.005
+_DISCARD_SECONDS = 0.002
 # Under load a spare is taken sooner than this, and warming it would only double the work.
-_WARM_SECONDS = 0.25
+_WARM_SECONDS, _WARM_PANDAS_SECONDS = 0.03, 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -50,6 +51,7 @@ class Pool:
         self._janitor = Janitor()
         self._supervisors: list[asyncio.Task[None]] = []
         self._making: set[asyncio.Task[Sandbox]] = set()
+        self._used: list[Sandbox] = []
         self.restarts = 0
 
     @property
@@ -83,14 +85,25 @@ class Pool:
                 await asyncio.sleep(0.005)
         raise AssertionError
 
+    def discard(self, sandbox: Sandbox) -> None:
+        """Closes a sandbox in a moment, so that its end does not compete with its answer."""
+        if not self._used:
+            asyncio.get_running_loop().call_later(_DISCARD_SECONDS, self._close_used)
+        self._used.append(sandbox)
+
     async def close(self) -> None:
-        """Every sandbox that was taken must have been closed."""
+        """Every sandbox that was taken must have been closed or discarded."""
+        self._close_used()
         for task in self._supervisors:
             task.cancel()
         await asyncio.gather(*self._supervisors, return_exceptions=True)
         await asyncio.gather(*self._making, return_exceptions=True)
         await asyncio.sleep(0)  # for the callbacks that close them
         await asyncio.to_thread(self._janitor.close)
+
+    def _close_used(self) -> None:
+        while self._used:
+            self._used.pop().close()
 
     async def _choose(self, wanted: str, patient: bool) -> _Template:
         best = self._templates.get(wanted) or next(reversed(self._templates.values()))
@@ -117,7 +130,7 @@ class Pool:
                 raise SandboxError("a spare has died")
             sandbox.lease(allowance)
         except BaseException as error:
-            making.add_done_callback(_discard)
+            making.add_done_callback(_close_made)
             if isinstance(error, OSError):
                 raise SandboxError(str(error)) from error
             raise
@@ -141,8 +154,9 @@ class Pool:
 
     async def _start(self, template: _Template, sandbox: Sandbox) -> Sandbox:
         await sandbox.start(self._enforcer, self._users)
-        if template.name == templates.DATA:  # not FULL, whose sessions would keep the pages
-            asyncio.get_running_loop().call_later(_WARM_SECONDS, sandbox.warm)
+        with_pandas = template.name == templates.DATA  # not FULL, whose sessions keep their pages
+        delay = _WARM_PANDAS_SECONDS if with_pandas else _WARM_SECONDS
+        asyncio.get_running_loop().call_later(delay, sandbox.warm, with_pandas)
         return sandbox
 
     async def _supervise(self, template: _Template) -> None:
@@ -175,10 +189,10 @@ class Pool:
         finally:
             template.jail = None
             while template.spares:
-                template.spares.pop().add_done_callback(_discard)
+                template.spares.pop().add_done_callback(_close_made)
             await jail.close()
 
 
-def _discard(making: asyncio.Task[Sandbox]) -> None:
+def _close_made(making: asyncio.Task[Sandbox]) -> None:
     with contextlib.suppress(SandboxError, asyncio.CancelledError):
         making.result().close()

@@ -49,9 +49,9 @@ class Sandbox:
                 raise SandboxError(str(error)) from error
             raise
 
-    def warm(self) -> None:
+    def warm(self, with_pandas: bool) -> None:
         if not (self._leased or self.closed):
-            self.worker.send_now(wire.encode(wire.Kind.WARM))
+            self.worker.send_now(wire.encode(wire.Kind.WARM, b"pandas" if with_pandas else b""))
 
     def lease(self, allowance: Allowance) -> None:
         """Fits a spare to the call or session that gets it."""
