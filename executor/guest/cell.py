@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 # A model that runs out of tokens, or stops at the fence, leaves it open.
 _FENCED = re.compile(r"(`{3,})[^`\n]*\n(.*?)\1?", re.DOTALL)
 _FUTURE = __future__.annotations.compiler_flag
-
 _COROUTINE = 0x80  # in the flags of code that has a top-level await
 
 _main = ModuleType("__main__")
@@ -81,8 +80,9 @@ def warm_up() -> int:
     for part in _compile("_ = [1]\nprint(end='')", "<warm-up>"):
         eval(part, {})
     del linecache.cache["<warm-up>"]
+    _evaluate([], runs_own_loop=False)
     plots.finish_cell()
-    return _evaluate([], False) or 0
+    return 0
 
 
 def remove_shell() -> None:

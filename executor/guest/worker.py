@@ -63,6 +63,7 @@ def _warm_up(with_pandas: bytes) -> None:
     _attach_streams(None)
     _interruptibly(cell.warm_up, in_script=False)
     _flush()
+    # An execution's end, with nothing sent and nothing left to finalize.
     wire.encode(Kind.DONE, b"%d" % channel.in_worker())
     gc.freeze()
     ending.finalize_objects()
