@@ -182,8 +182,8 @@ class Engine:
             self._calls.remove(call)
             self.admission.leave(call.size)
             if caller and call.has_turn:
-                for observer in self.observers:  # once the answer is on its way
-                    asyncio.get_running_loop().call_later(0.002, observer, call.response, caller)
+                for observer in self.observers:  # after the answer, and before any later request
+                    asyncio.get_running_loop().call_soon(observer, call.response, caller)
 
         self._calls.add(call)
         call.task.add_done_callback(release)

@@ -124,6 +124,11 @@ picture.rotate(90, expand=True)
 }
 
 MATHS = {
+    "pretty printing": """
+import sympy
+sympy.init_printing()
+sympy.sqrt(2)
+""",
     "calculus": """
 import sympy as sp
 x = sp.symbols("x")

@@ -93,7 +93,6 @@ DIFFERENT = [
     ("import sys\nsys.argv", "result", "ipykernel_launcher", r"\[''\]"),
     ("!echo oh >&2", "stderr", r"\A\Z", "oh"),
     ("len(In)", "result", "2", "1"),
-    ("import sympy\nsympy.init_printing()\nsympy.sqrt(2)", "result", "√2", r"sqrt\(2\)"),
 ]
 
 

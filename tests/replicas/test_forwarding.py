@@ -50,7 +50,7 @@ def far(owner, other):
 
 
 def last_execution(server):
-    return server.logged("execution")[-1]
+    return wait_until(lambda: server.logged("execution"))[-1]
 
 
 def test_every_call_that_names_a_session_is_forwarded(far):

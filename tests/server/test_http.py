@@ -211,7 +211,7 @@ def test_tls_covers_http_too(tmp_path, mutual):
         for tls in [None, *mutual * [ours.https(), ours.https(theirs.issue("client"))]]:
             with pytest.raises(OSError):
                 post(server, {"code": "6 * 7"}, tls=tls)
-        assert len(server.logged("execution")) == 1
+        assert len(wait_until(lambda: server.logged("execution"))) == 1
 
 
 def test_a_busy_port_is_named():
