@@ -32,7 +32,8 @@ from tests.support import MIB, Api, ApiSession, failed_start, refusal, wait_unti
 
 @pytest.fixture(scope="module")
 def owner(secret):
-    with start_replica(secret, "--max-running", 1, "--max-queued", 1, env=TOKENS) as server:
+    flags = (*METRICS, "--max-running", 1, "--max-queued", 1)
+    with start_replica(secret, *flags, env=TOKENS) as server:
         yield server
 
 
@@ -112,13 +113,10 @@ def test_an_upload_that_is_refused_in_mid_flow_keeps_its_reason(far):
         assert refusal(far.upload, "a", content, size=3 * MIB)[0] == "BAD_REQUEST"
 
 
-def test_a_busy_owner_keeps_its_retry_hint(other, far):
+def test_a_busy_owner_keeps_its_retry_hint(owner, other, far):
     running = start_waiting(far)
-    # A stream that repeats a queued call starts at once, which shows that the call is queued.
-    twins, started = [far.stream("1", request_id="r") for _ in range(2)], threading.Event()
-    for twin in twins:
-        threading.Thread(target=lambda twin=twin: next(twin) and started.set()).start()
-    assert started.wait(60)
+    queued = far.stream("1")
+    wait_until(lambda: scrape(owner)["executor_queued"] == 1)
     with pytest.raises(grpc.RpcError) as caught:
         far.run("1")
     hint = error_details_pb2.RetryInfo()
@@ -126,7 +124,7 @@ def test_a_busy_owner_keeps_its_retry_hint(other, far):
     reply = post(other, {"sessionId": far.id}, token=ALICE)
     assert (reply.failure, reply.headers["Retry-After"]) == ((429, "SERVER_BUSY"), "1")
     far.upload("go", b"")
-    assert running.result().status == far.run("1", request_id="r").status == pb.STATUS_OK
+    assert running.result().status == list(queued)[-1].done.status == pb.STATUS_OK
 
 
 @pytest.mark.parametrize("how", ["cancel", "stream", "deadline", "interrupt", "http"])
