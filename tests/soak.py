@@ -39,7 +39,7 @@ KINDS = {
 }  # fmt: skip
 SMALL = {"memory_bytes": 48 * MIB}
 # The true answers to a call beneath which something was killed.
-AFTER_A_KILL = {"SANDBOX_LOST", "SESSION_NOT_FOUND", "NOT_SERVING", "SERVER_BUSY", "WORKSPACE_FULL"}
+AFTER_A_KILL = {"SANDBOX_LOST", "SESSION_NOT_FOUND", "NOT_SERVING", "SERVER_BUSY"}
 
 
 class Soak:
@@ -57,9 +57,10 @@ class Soak:
             turns = min(calls, chance.choice([1, 1, 1, 1, 1, 1, 1, 6]))
             calls -= turns
             try:
-                self.conversation(chance, turns) if turns > 1 else self.call(
-                    chance, self.server.api
-                )
+                if turns > 1:
+                    self.conversation(chance, turns)
+                else:
+                    self.call(chance, self.server.api)
             except grpc.RpcError as error:
                 reason = refusal(_raise, error)[0]
                 assert reason in AFTER_A_KILL, error
@@ -91,11 +92,13 @@ class Soak:
             list(api.stream(code, **fields))[-1].done if how < 0.2 else api.run(code, **fields)
         )
         expected = f"{mark} {secret}\n"
-        if (response.status, response.exit_code) == (pb.STATUS_CRASHED, 137) and name != "noise":
-            assert expected.startswith(response.stdout), response
+        assert expected.startswith(response.stdout), (name, expected, response)
+        whole = response.stdout == expected
+        # The server itself kills a worker that sends noise, which comes after the mark.
+        killed = (response.status, response.exit_code) == (pb.STATUS_CRASHED, 137)
+        if killed and not (name == "noise" and whole):
             return self.count("killed")
-        assert response.status == status, (name, response)
-        assert response.stdout == expected or (limits and expected.startswith(response.stdout))
+        assert response.status == status and (whole or limits), (name, response)
         assert name != "file" or files(response) == {"out": mark.encode()}, response
         return self.count(name)
 

@@ -44,20 +44,13 @@ async def upload(
             try:
                 _check_room(sandbox, size)
                 admission.check_memory(size)
-                worker = await sandbox.add_worker()
+                saved = await _write(sandbox, _frames(path, first, rest))
             except (SandboxError, OSError) as error:
                 if not session.check_template():
                     raise no_session() from None
                 raise Refusal(Reason.SERVER_BUSY, f"cannot write the file: {error}") from None
-            saved = None
-            try:
-                saved = await writing.Upload(worker).write(_frames(path, first, rest))
-            finally:
-                await asyncio.shield(_let_go(sandbox, worker, tidy=saved is None))
     if not session.check_template():
         raise no_session()
-    if saved is None:
-        raise Refusal(Reason.WORKSPACE_FULL, "the sandbox ran out of memory for the file")
     if refusal := writing.refusal_for(saved, "path", [path]):
         raise refusal
     session.changes.expect([path])
@@ -136,9 +129,36 @@ async def _frames(
     yield wire.encode(Kind.COMMIT)
 
 
-async def _let_go(sandbox: Sandbox, worker: Worker, *, tidy: bool) -> None:
-    if tidy:
-        worker.hang_up()  # so that it removes its partial file
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(worker.ended.wait(), 5)
+async def _write(sandbox: Sandbox, frames: AsyncIterator[bytes]) -> tuple[int, int]:
+    kills, saved = sandbox.meter.memory_kills(), None
+    worker = await sandbox.add_worker()
+    worker.send_now(claim := wire.encode(Kind.CLAIM, os.urandom(8).hex().encode()))
+    try:
+        saved = await writing.Upload(worker).write(frames)
+    finally:
+        if saved:
+            sandbox.dismiss(worker)
+        else:
+            await asyncio.shield(_tidy(sandbox, worker, claim))
+    if saved:
+        return saved
+    if not sandbox.closed and sandbox.meter.memory_kills() > kills:
+        raise Refusal(Reason.WORKSPACE_FULL, "the sandbox ran out of memory for the file")
+    raise SandboxError("the process that was writing it died")
+
+
+async def _tidy(sandbox: Sandbox, worker: Worker, claim: bytes) -> None:
+    """Has a worker remove its partial file. If it is dead, another does."""
+    await _let_go(sandbox, worker)
+    if worker.status != 0:
+        with contextlib.suppress(SandboxError):
+            successor = await sandbox.add_worker()
+            successor.send_now(claim)
+            await _let_go(sandbox, successor)
+
+
+async def _let_go(sandbox: Sandbox, worker: Worker) -> None:
+    worker.hang_up()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(worker.ended.wait(), 5)
     sandbox.dismiss(worker)

@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from executor.guest import wire
 from executor.guest.wire import Kind
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.sandbox import Sandbox
@@ -163,6 +164,7 @@ class Session:
             if not self.check_template():
                 raise no_session() from None
             raise Refusal(Reason.SERVER_BUSY, f"cannot replace the interpreter: {error}") from None
+        self.sandbox.worker.send_now(wire.encode(Kind.CLAIM, wire.CALL_TAG))
         self._loss_known = False
 
     def _on_done(self, call: Call) -> None:

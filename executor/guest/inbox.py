@@ -24,6 +24,14 @@ class Inbox:
         self._partial: list[tuple[str, str]] = []  # temporary name and path
         self._file: int | None = None
         self._failure: tuple[int, int] | None = None
+        self._prefix = wire.PARTIAL_PREFIX + wire.CALL_TAG.decode()
+
+    def claim(self, tag: str) -> None:
+        self._prefix = wire.PARTIAL_PREFIX + tag
+        with contextlib.suppress(OSError):
+            for name in os.listdir(wire.WORKSPACE):
+                if name.startswith(self._prefix):
+                    os.unlink(f"{wire.WORKSPACE}/{name}")
 
     def open(self, path: str) -> None:
         if self._failure:
@@ -31,7 +39,7 @@ class Inbox:
         self._close()
         try:
             if path:
-                name = f"{wire.WORKSPACE}/{wire.PARTIAL_PREFIX}{os.urandom(8).hex()}"
+                name = f"{wire.WORKSPACE}/{self._prefix}{os.urandom(8).hex()}"
                 self._partial.append((name, path))
                 self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
             else:

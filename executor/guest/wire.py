@@ -10,6 +10,7 @@ HOME = "/home/sandbox"
 SCRIPT_NAME = "main.py"
 # Files on their way into the workspace have this in front until they are whole.
 PARTIAL_PREFIX = ".executor-partial-"
+CALL_TAG = b"call"  # follows it in the names of a call's own files
 # A worker's descriptors for frames, far above those that code gets or picks.
 FROM_SERVER, TO_SERVER = 1000, 1001
 
@@ -43,6 +44,7 @@ class Kind(enum.IntEnum):
     COMMIT = 3  # (none) puts the opened files in place; answered by SAVED
     RUN = 4  # runner, code, environment, bytes for a text, bytes for displays, last?, stdin?
     WARM = 5  # with pandas? For a spare that has time on its hands
+    CLAIM = 6  # tag for this worker's partial files; removes those that a dead worker left under it
     # Worker to server.
     READY = 16  # (none) with descriptors: see the end of `seal.seal`
     UNSEALED = 17  # what failed

@@ -85,6 +85,8 @@ def _serve() -> None:
             inbox.write(fields[0])
         elif kind is Kind.COMMIT:
             channel.send(Kind.SAVED, *(b"%d" % number for number in inbox.commit()))
+        elif kind is Kind.CLAIM:
+            inbox.claim(fields[0].decode())
         elif kind is Kind.WARM:
             _warm_up(*fields)
     inbox.discard()

@@ -1,7 +1,11 @@
 """A process is killed in the middle of work, and the server recovers by itself."""
 
+import contextlib
+import os
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,7 +13,7 @@ import pytest
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
 from tests.leaks import cgroups_of
-from tests.support import refusal, start_server, wait_until
+from tests.support import MIB, refusal, start_server, wait_until
 
 STALL = "print('before'); import time; time.sleep(600)"
 
@@ -33,6 +37,39 @@ def test_a_sandboxs_process_takes_only_the_interpreter(server, api, api_session,
         assert (done.status, done.exit_code, done.state_lost) == (pb.STATUS_CRASHED, 137, True)
         after = api_session.run("open('file').read()")
         assert (after.result, after.state_lost, neighbour.value("kept")) == ("'kept'", False, 1)
+
+
+def test_an_upload_whose_writer_dies_leaves_nothing_and_can_be_repeated(server, api_session):
+    worker, _ = on_host(server, api_session)
+    messages = queue.SimpleQueue()
+    messages.put(pb.UploadFileRequest(session_id=api_session.id, path="file", size_bytes=2))
+    upload = api_session.stub.UploadFile.future(iter(messages.get, None), timeout=60)
+    wait_until(lambda: api_session.value("import os; os.listdir()"))
+    (writer,) = [
+        sibling
+        for sibling in worker.parent().children()
+        if any(".executor-partial-" in name for name in descriptors(sibling))
+    ]
+    writer.kill()
+    messages.put(pb.UploadFileRequest(chunk=b"xy"))
+    messages.put(None)
+    assert refusal(upload.result)[0] == "SERVER_BUSY"
+    assert api_session.value("os.listdir()") == []
+    assert api_session.upload("file", b"xy").size_bytes == 2
+
+
+def test_a_worker_that_dies_over_a_calls_files_leaves_none_of_them(api_session):
+    api_session.run("import os; os.rename = lambda *_, **__: os._exit(1)")
+    died = api_session.run("1", files=[{"path": "file", "content": bytes(MIB)}])
+    assert died.state_lost
+    assert api_session.value("import os; os.listdir()") == []
+
+
+def descriptors(process):
+    """None for the nursery, which lets no ordinary user look."""
+    with contextlib.suppress(OSError):
+        return [os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()]
+    return []
 
 
 def test_a_death_between_calls_is_reported_once(server, api_session):
