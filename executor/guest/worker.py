@@ -106,6 +106,8 @@ def _execute(
     _attach_streams(stdin)
     earlier = environment.apply(variables)
     in_script = runner == b"script"
+    if last:
+        gc.freeze()  # the new stdin too, since finalizing it would copy some thirty pages
     exit_code = _interruptibly(functools.partial(_RUNNERS[runner], code.decode()), in_script)
     if last or not channel.in_worker():
         _interruptibly(ending.finish, in_script)
