@@ -4,7 +4,6 @@ A keeper only collects orphans. It is forked from a nursery, a copy of the templ
 anything was loaded, because a fork costs by the size of the process.
 """
 
-import contextlib
 import os
 import signal
 import socket
@@ -51,7 +50,7 @@ def _serve(template: socket.socket) -> None:
     while template.recv(1):
         try:
             linux.unshare(linux.CLONE_NEWPID)
-            if os.fork() == 0:
+            if linux.bare_fork() == 0:
                 _keep(template)
         except OSError:
             template.send(b"-")
@@ -59,7 +58,7 @@ def _serve(template: socket.socket) -> None:
 
 
 def _keep(template: socket.socket) -> NoReturn:
-    with contextlib.suppress(BaseException):
+    try:
         os.setsid()
         linux.drop_capabilities()
         namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
@@ -67,4 +66,5 @@ def _keep(template: socket.socket) -> NoReturn:
         linux.close_all_but()
         while True:
             signal.pause()
-    os._exit(1)
+    finally:
+        os._exit(1)

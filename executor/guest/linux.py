@@ -29,6 +29,8 @@ _libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 # Looked up once here, not again in every fork.
 _unshare, _setns, _capset = _libc.unshare, _libc.setns, _libc.capset
+_fork = ctypes.PyDLL(None, use_errno=True).fork
+_CAPABILITIES_V3, _NO_CAPABILITIES = struct.pack("Ii", 0x2008_0522, 0), bytes(24)
 
 
 class _Program(ctypes.Structure):
@@ -39,6 +41,12 @@ def _check(result: int, operation: str) -> None:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), operation)
+
+
+def bare_fork() -> int:
+    """Without Python's tidying up in the child, which only threads and libraries need."""
+    _check(pid := _fork(), "fork")
+    return int(pid)
 
 
 def unshare(flags: int) -> None:
@@ -77,8 +85,7 @@ def empty_bounding_set(last_capability: int) -> None:
 
 
 def drop_capabilities() -> None:
-    version_3 = struct.pack("Ii", 0x2008_0522, 0)
-    _check(_capset(version_3, bytes(24)), "drop capabilities")
+    _check(_capset(_CAPABILITIES_V3, _NO_CAPABILITIES), "drop capabilities")
 
 
 def add_seccomp_filter(instructions: bytes) -> None:

@@ -63,8 +63,6 @@ class Template:
         else:
             if pid == 0:
                 try:
-                    signal.set_wakeup_fd(-1)
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     self._become(uid, disk_bytes, channel, cgroups, mounts)
                 finally:
                     os._exit(1)

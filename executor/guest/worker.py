@@ -39,6 +39,8 @@ def prepare(plan: seal.Plan) -> Become:
 def _become(
     plan: seal.Plan, uid: int, disk_bytes: int, server: int, cgroups: list[int], mounts: int | None
 ) -> NoReturn:
+    _signal.set_wakeup_fd(-1)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     _signal.signal(_signal.SIGINT, _ignore)
     try:
         seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
