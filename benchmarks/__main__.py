@@ -16,7 +16,7 @@ def _line(row: Row) -> str:
     def figure(median: float, p99: float | None) -> str:
         return f"{median:8.2f} " + (f"({p99:7.1f})" if p99 else " " * 9)
 
-    target = f"{'<=' if row.at_most else '>='} {row.target:g}"
+    target = f"{'<=' if row.at_most else '>='} {row.target:g}" if row.target else ""
     return (
         f"{row.work:31}{figure(row.ours, row.ours_p99)}{figure(row.theirs, row.theirs_p99)}"
         f" {row.unit:8}{row.beside:13}{row.ratio:6.2f}x  {target:8}{'' if row.met else 'missed'}"

@@ -7,14 +7,14 @@ def draw(rows: list[Row], path: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    shown = [row for row in reversed(rows) if not row.at_most]
+    shown = [row for row in reversed(rows) if row.target and not row.at_most]
     names = [f"{row.work} (beside {row.beside})" for row in shown]
     figure = Figure(figsize=(8.5, 0.32 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(names, [row.ratio - 1 for row in shown], left=1, color="#4c78a8")
     axes.scatter([row.target for row in shown], names, marker="|", s=200, c="black", label="target")
     for bar, row in zip(bars, shown, strict=True):
-        place = max(row.ratio, row.target) * 1.08, bar.get_y() + bar.get_height() / 2
+        place = max(row.ratio, row.target or 0) * 1.08, bar.get_y() + bar.get_height() / 2
         axes.text(*place, f"{row.ratio:.1f}×", va="center")
     axes.set(xscale="log", xlim=(1, 2 * max(row.ratio for row in shown)), xlabel="times better")
     axes.xaxis.set_major_formatter("{x:g}")

@@ -25,12 +25,20 @@ def _run(runner: Client | Session, code: str, **options: object) -> None:
     assert result.ok, result.code_output
 
 
+def _floor(client: Client, beside: str, peer: timing.Action, **pace: float) -> Row:
+    """What gRPC alone costs, and so the best ratio that any sandbox behind it could reach."""
+    with client.session() as session:
+        samples = timing.in_turns(functools.partial(client.attach, session.id), peer, 300, **pace)
+    return timing.compare("a call that runs nothing", beside, *samples, None, at_most=False)
+
+
 def latency(server: Server, client: Client) -> Iterator[Row]:
     with peers.new_nsjail() as nsjail:
         for name, work in workloads.ONE_AT_A_TIME.items():
             sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
             samples = timing.in_turns(*sides, work.rounds)
             yield timing.compare(name, _NSJAIL, *samples, work.target, at_most=False)
+        yield _floor(client, _NSJAIL, functools.partial(nsjail, workloads.PRINT))
 
 
 def sustained(server: Server, client: Client) -> Iterator[Row]:
@@ -51,6 +59,7 @@ def sessions(server: Server, client: Client) -> Iterator[Row]:
         sides = functools.partial(_run, session, "1 + 1"), functools.partial(kernel.run, "1 + 1")
         samples = timing.in_turns(*sides, 300, pause=0.005)
         yield timing.compare("a cell in a session", "Jupyter", *samples, 4, at_most=False)
+        yield _floor(client, "Jupyter", sides[1], pause=0.005)
         kernel_mib = kernel.private_bytes() / 2**20
 
     # A second server with no sessions takes turns with this one.

@@ -19,13 +19,15 @@ class Row:
     ours: float
     theirs: float
     ratio: float
-    target: float
+    target: float | None
     at_most: bool = False  # the target is a ceiling
     ours_p99: float | None = None
     theirs_p99: float | None = None
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         return self.ratio <= self.target if self.at_most else self.ratio >= self.target
 
 
@@ -37,7 +39,13 @@ def milliseconds(action: Action, pause: float = PAUSE_SECONDS) -> float:
 
 
 def compare(
-    work: str, beside: str, ours: list[float], theirs: list[float], target: float, *, at_most: bool
+    work: str,
+    beside: str,
+    ours: list[float],
+    theirs: list[float],
+    target: float | None,
+    *,
+    at_most: bool,
 ) -> Row:
     mine, other = statistics.median(ours), statistics.median(theirs)
     ratio = mine / other if at_most else other / mine
