@@ -8,8 +8,9 @@ def draw(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
     shown = [row for row in reversed(rows) if row.target and not row.at_most]
-    names = [f"{row.work} (beside {row.beside})" for row in shown]
+    names = [f"{row.work}, beside {row.beside}" for row in shown]
     figure = Figure(figsize=(8.5, 0.32 * len(shown) + 1), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.3)  # a viewer's font may be wider
     axes = figure.subplots()
     bars = axes.barh(names, [row.ratio - 1 for row in shown], left=1, color="#4c78a8")
     axes.scatter([row.target for row in shown], names, marker="|", s=200, c="black", label="target")
