@@ -1,2 +1,2 @@
 #!/bin/sh
-PYTHONPATH=/opt/executor/_executor/site exec python3 -P -m pip "$@"
+PYTHONPATH=/.executor/_executor/site exec python3 -P -m pip "$@"

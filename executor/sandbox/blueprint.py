@@ -44,7 +44,7 @@ def draw(
         fixed = (configs / "jail.cfg").read_text()
     except OSError as error:
         raise HostError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    path = f"/opt/executor/bin:{os.path.dirname(environment.python)}:/usr/local/bin:/usr/bin:/bin"
+    path = f"/.executor/bin:{os.path.dirname(environment.python)}:/usr/local/bin:/usr/bin:/bin"
     lines = [
         fixed,
         users.nsjail_config(),

@@ -12,7 +12,7 @@ from executor.guest import wire
 
 from .errors import HostError
 
-GUEST = "/opt/executor/_executor"
+GUEST = "/.executor/_executor"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 # No secrets live in these, and ordinary programs need them.
 _ETC = (
@@ -21,7 +21,7 @@ _ETC = (
 )
 # Not the whole prefix, which may be a project's folder or hold a pip.conf with a password.
 _IN_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg")
-_RESERVED = ("/dev", "/proc", "/opt/executor")
+_RESERVED = ("/dev", "/proc", "/.executor")
 _QUESTION = """
 import importlib.util, json, platform, sys
 print(json.dumps([

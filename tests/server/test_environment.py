@@ -58,7 +58,7 @@ def own(folder):
     (folder / "shared").mkdir()
     (folder / "shared/rows.csv").write_text("1,2\n")
     (folder / "shared/rows.csv").chmod(0o666)
-    places = ["", ":/data:ro", ":/mnt/data/reference", "/rows.csv:/etc/rows.csv"]
+    places = ["", ":/data:ro", ":/mnt/data/reference", "/rows.csv:/etc/rows.csv", ":/opt/executor"]
     mounts = [f"--mount={folder}/shared{place}" for place in places]
     with start_server("--python", prefix, "--preload", "full", *mounts) as server:
         yield server.api
@@ -69,6 +69,12 @@ def test_code_and_its_children_run_in_the_named_environment(own, folder):
     responses = [own.run(code), own.run(code, mode=pb.MODE_SCRIPT), own.bash(f"python -c '{code}'")]
     assert {response.code_output for response in responses} == {f"hello {folder}/my venv\n"}
     assert own.run("import pandas").error.name == "ModuleNotFoundError"
+
+
+def test_the_jails_own_files_are_not_where_an_operator_would_install(own):
+    assert (
+        own.bash("ls /opt/executor; pip install greeting > /dev/null").code_output == "rows.csv\n"
+    )
 
 
 def test_only_what_python_needs_of_it_is_seen(own, folder):
