@@ -12,7 +12,8 @@ import psutil
 from jupyter_client.manager import KernelManager
 from nsjail import bundled_nsjail
 
-from executor.sandbox import environment, templates
+from executor.sandbox import templates
+from executor.sandbox.host import installation as environment
 
 from .workloads import PLOT, Workload
 

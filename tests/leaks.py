@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from executor.sandbox import machine
+from executor.sandbox.host import machine
 
 
 def cgroups_of(worker):

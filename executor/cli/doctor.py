@@ -17,7 +17,8 @@ def command(**given: Any) -> None:
     """
     settings = server_options.parse(given)
     server_options.prepare_grpc()
-    from executor.server import doctor, logs
+    from executor.server import doctor
+    from executor.server.telemetry import logs
 
     logs.configure("error")
 

@@ -15,7 +15,8 @@ def command(**given: Any) -> None:
     """
     settings = server_options.parse(given)
     server_options.prepare_grpc()
-    from executor.server import logs, main
+    from executor.server import main
+    from executor.server.telemetry import logs
 
     logs.configure(settings.log_level)
     server_options.run(lambda: main.serve(settings))

@@ -7,19 +7,21 @@ import importlib.metadata
 import secrets
 from collections.abc import Callable
 
+from executor.engine.report import response
+from executor.engine.report.changes import Changes
+from executor.engine.run import job
+from executor.engine.run.call import Call, Caller
+from executor.engine.run.execution import Execution
+from executor.engine.sessions.session import Session
 from executor.sandbox import templates
 from executor.sandbox.errors import SandboxError
-from executor.sandbox.host import Host
+from executor.sandbox.host.setup import Host
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
-from . import job, limits, response
-from .admission import Admission
-from .call import Call, Caller
-from .changes import Changes
-from .execution import Execution
+from . import limits
 from .refusal import Reason, Refusal, no_session
-from .session import Session
+from .scheduler import Admission
 
 # Of responses that are kept in case a call is repeated. Past it the oldest lose their bulk.
 _MOST_KEPT_BYTES = 256 << 20

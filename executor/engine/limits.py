@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from google.protobuf.duration_pb2 import Duration
 
-from executor.sandbox.enforcement import Allowance
+from executor.sandbox.meters.meter import Allowance
 from executor.v1 import executor_pb2 as pb
 
 from .refusal import bad_request

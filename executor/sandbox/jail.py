@@ -9,9 +9,9 @@ import socket
 import subprocess
 from collections.abc import Callable
 
-from executor.guest import wire
+from executor.guest.protocol import wire
+from executor.sandbox.host.blueprint import Blueprint
 
-from .blueprint import Blueprint
 from .errors import SandboxError
 
 _START_SECONDS = 600  # emulated machines are slow
@@ -33,7 +33,7 @@ class Jail:
             self._log = open(os.memfd_create("jail.log"), "rb")  # noqa: SIM115
             channel = str(theirs.fileno())
             options = ["--config", f"/proc/self/fd/{config.fileno()}", "--pass_fd", channel]
-            template = [blueprint.python, "-s", "-m", "_executor.template", channel]
+            template = [blueprint.python, "-s", "-m", "_executor.boot.template", channel]
             try:
                 self._process = subprocess.Popen(
                     [blueprint.nsjail, *options, "--", *template],

@@ -6,14 +6,15 @@ import contextlib
 import logging
 from dataclasses import dataclass, field
 
+from executor.sandbox.host.blueprint import Blueprint
+from executor.sandbox.host.users import Users
+from executor.sandbox.meters.meter import Allowance, Enforcer
+
 from . import templates
-from .blueprint import Blueprint
-from .enforcement import Allowance, Enforcer
 from .errors import SandboxError
 from .jail import Jail
 from .janitor import Janitor
 from .sandbox import Sandbox
-from .users import Users
 
 # A new spare is forked after a short call has ended, not while it runs.
 _REFILL_SECONDS = 0.005

@@ -6,14 +6,14 @@ import functools
 import os
 from collections.abc import Callable
 
-from executor.guest import wire
+from executor.guest.protocol import wire
+from executor.sandbox.host.users import Users
+from executor.sandbox.meters.meter import Allowance, Enforcer, Meter
 
-from .enforcement import Allowance, Enforcer, Meter
 from .errors import SandboxError
+from .interpreter import Worker
 from .jail import Jail
 from .janitor import Janitor
-from .users import Users
-from .worker import Worker
 from .workspace import Workspace
 
 _IDLE_CORES = 0.1

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from executor.guest import wire
+from executor.guest.protocol import wire
 
 MOST_PATH_BYTES = 1024
 _MOST_NAME_BYTES = 255

@@ -11,11 +11,11 @@ import grpc
 
 from executor.access.address import is_loopback
 from executor.access.tokens import Tokens
-from executor.engine.call import Caller
 from executor.engine.refusal import Reason, Refusal
-from executor.sandbox.environment import Environment
+from executor.engine.run.call import Caller
 from executor.sandbox.errors import HostError
-from executor.sandbox.host import CGROUP_REMEDY
+from executor.sandbox.host.installation import Environment
+from executor.sandbox.host.setup import CGROUP_REMEDY
 
 from . import errors
 from .settings import Settings

@@ -3,11 +3,14 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from executor.engine.admission import Admission
 from executor.engine.engine import Engine
 from executor.engine.limits import allowance
-from executor.sandbox import blueprint, environment, host, machine, templates
+from executor.engine.scheduler import Admission
+from executor.sandbox import templates
 from executor.sandbox.errors import SandboxError
+from executor.sandbox.host import blueprint, machine
+from executor.sandbox.host import installation as environment
+from executor.sandbox.host import setup as host
 
 from . import access, sizing
 from .settings import Settings

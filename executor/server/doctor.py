@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import AsyncGenerator
 from typing import Any, Literal, NamedTuple
 
-from executor.engine.call import Caller
 from executor.engine.engine import Engine
 from executor.engine.refusal import Refusal
-from executor.sandbox import diagnosis
+from executor.engine.run.call import Caller
 from executor.sandbox.errors import HostError, SandboxError
-from executor.sandbox.host import CGROUP_REMEDY, Host
+from executor.sandbox.host import diagnosis
+from executor.sandbox.host.setup import CGROUP_REMEDY, Host
 from executor.v1 import executor_pb2 as pb
 
 from . import access, assembly

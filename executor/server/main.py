@@ -11,12 +11,14 @@ import time
 
 from executor.access.tokens import Tokens
 from executor.engine.engine import Engine
+from executor.server.cluster import replicas
+from executor.server.cluster.replicas import Replicas
+from executor.server.cluster.router import Router
+from executor.server.grpc.listener import Listener, listen
+from executor.server.grpc.servicer import Servicer
+from executor.server.telemetry import logs
 
-from . import access, assembly, logs, replicas
-from .listener import Listener, listen
-from .replicas import Replicas
-from .router import Router
-from .servicer import Servicer
+from . import access, assembly
 from .settings import Settings
 from .sizing import Sizing
 
@@ -92,14 +94,16 @@ async def _open_listeners(
     )
     addresses = {"address": listener.address}
     if address := settings.http_listen:
-        from . import http_app, http_listener
+        from executor.server.http import app as http_app
+        from executor.server.http import listener as http_listener
 
         app = http_app.make(engine, others, tokens, address)
         addresses["http_address"] = await stack.enter_async_context(
             http_listener.listen(address, app, access.load_https(settings), most_calls=most_calls)
         )
     if address := settings.metrics_listen:
-        from . import metrics, metrics_listener
+        from executor.server.telemetry import listener as metrics_listener
+        from executor.server.telemetry import metrics
 
         measured = metrics.Metrics(engine, sizes)
         engine.observers.append(measured.observe)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from executor.engine.limits import LimitPolicy
 from executor.sandbox.errors import HostError
-from executor.sandbox.machine import Machine
+from executor.sandbox.host.machine import Machine
 from executor.v1 import executor_pb2 as pb
 
 from .settings import Settings

@@ -1,7 +1,7 @@
 import shutil
 import subprocess
 
-from executor.sandbox.blueprint import DEFAULT_CONFIGS
+from executor.sandbox.host.blueprint import DEFAULT_CONFIGS
 from tests.support import serve_command
 
 

@@ -10,7 +10,7 @@ from tests.support import MIB, PATIENCE, duration
 
 FORGE = """
 import os, sys, time
-wire = sys.modules['_executor.wire']
+wire = sys.modules['_executor.protocol.wire']
 Kind = wire.Kind
 def raw(data):
     while data: data = data[os.write(1001, data):]

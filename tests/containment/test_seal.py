@@ -1,4 +1,4 @@
-"""One test for each step of the seal (executor/guest/seal.py and keeper.py)."""
+"""One test for each step of the seal (executor/guest/boot/seal.py and keeper.py)."""
 
 import errno
 import os
@@ -82,7 +82,7 @@ paths = [f'/proc/self/fd/{n}' for n in os.listdir('/proc/self/fd')]
 sorted(os.readlink(path).split(':')[0] for path in paths if os.path.lexists(path))
 """
     # stdin, stdout and stderr, each with a copy; the frames out and in.
-    assert api.value(code) == [*["/.executor/_executor/empty"] * 2, *["pipe"] * 5, "socket"]
+    assert api.value(code) == [*["/.executor/_executor/runtime/empty"] * 2, *["pipe"] * 5, "socket"]
 
 
 def test_the_server_takes_no_descriptor_from_the_code(api):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from executor.sandbox.blueprint import DEFAULT_CONFIGS
+from executor.sandbox.host.blueprint import DEFAULT_CONFIGS
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import SYSCALL
 from tests.support import ROOT, failed_start, files, refusal, start_server, with_tmpfs_at

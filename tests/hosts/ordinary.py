@@ -9,7 +9,7 @@ import stat
 import sys
 from pathlib import Path
 
-from executor.guest import linux
+from executor.guest.boot import linux
 
 USER = 54321
 # What a server and its tests read, apart from the system's own folders.

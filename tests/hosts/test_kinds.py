@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from executor.sandbox import machine
+from executor.sandbox.host import machine
 from tests.hosts import ordinary, vm
 from tests.support import PATIENCE, ROOT
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.guest import wire
+from executor.guest.protocol import wire
 
 frames = st.lists(
     st.tuples(st.sampled_from(wire.Kind), st.lists(st.binary(max_size=40), max_size=5))

@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.engine.output import Output
+from executor.engine.report.output import Output
 
 texts = st.lists(st.text("aé北😀\n", max_size=60), max_size=12)
 limits = st.integers(1, 300)

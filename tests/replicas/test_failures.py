@@ -9,8 +9,8 @@ import pytest
 from grpc_status import rpc_status
 
 from executor.engine.refusal import Reason, Refusal
-from executor.server.peers import Peers
-from executor.server.session_ids import SessionIds
+from executor.server.cluster.peers import Peers
+from executor.server.cluster.session_ids import SessionIds
 from executor.server.settings import Settings
 from executor.v1 import executor_pb2 as pb
 from tests.replicas.fleet import WAITING, Link, start_replica, start_waiting

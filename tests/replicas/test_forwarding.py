@@ -9,7 +9,7 @@ import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from executor.server.session_ids import SessionIds
+from executor.server.cluster.session_ids import SessionIds
 from executor.v1 import executor_pb2 as pb
 from tests.replicas.fleet import Link, start_replica, start_waiting
 from tests.server.callers import (

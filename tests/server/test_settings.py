@@ -6,7 +6,7 @@ import pytest
 
 from executor.cli import serve, server_options
 from executor.sandbox.errors import HostError
-from executor.sandbox.machine import Machine
+from executor.sandbox.host.machine import Machine
 from executor.server import sizing
 from executor.server.settings import Settings
 from tests.support import MIB, ROOT, failed_start, refusal, start_server

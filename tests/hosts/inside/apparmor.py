@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from nsjail import bundled_nsjail
 
-from executor.sandbox import diagnosis
+from executor.sandbox.host import diagnosis
 from tests.hosts.ordinary import SETPRIV
 from tests.support import failed_start, start_server
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import shlex
 
-from executor.sandbox import machine
+from executor.sandbox.host import machine
 from executor.v1 import executor_pb2 as pb
 from tests.support import MIB, PATIENCE, duration, start_server
 

@@ -1,0 +1,1 @@
+"""Turns what a call did into its response."""

@@ -1,0 +1,180 @@
+"""The seal: turns a fork of the template into a worker that can be given hostile code.
+
+It is the wall between sandboxes, and half of the wall to the host, since the template holds
+capabilities in nsjail's user namespace. It ends before any byte of a request is read. A step that
+fails raises, and the process ends.
+"""
+
+import fcntl
+import os
+import resource
+import socket
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol import wire
+from . import linux
+from .linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
+
+USER = 1000  # what the code sees as its uid and gid
+INODES = 20_000
+DESCRIPTORS = 1024
+
+# One tmpfs is mounted at _STAGE and holds all of these. The last bind covers the stage itself.
+_STAGE = "/dev/shm"
+_FOLDERS = {"workspace": wire.WORKSPACE, "tmp": "/tmp", "home": wire.HOME, "shm": _STAGE}
+# The kernel counts the last three for a whole host user, which sandboxes may share.
+_RLIMITS = {
+    resource.RLIMIT_CORE: 1,  # at 0, the host would still start its crash reporter on the process
+    resource.RLIMIT_RTPRIO: 0,
+    resource.RLIMIT_NICE: 0,
+    resource.RLIMIT_MEMLOCK: 64 << 10,
+    resource.RLIMIT_MSGQUEUE: 0,
+    resource.RLIMIT_SIGPENDING: 128,
+}
+_OTHER_NAMESPACES = (
+    linux.CLONE_NEWNS
+    | linux.CLONE_NEWNET
+    | linux.CLONE_NEWIPC
+    | linux.CLONE_NEWUTS
+    | linux.CLONE_NEWCGROUP
+)
+_SIOCSIFFLAGS, _LOOPBACK_UP = 0x8914, struct.pack("16sH22x", b"lo", 0x1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the template works out once for all of its seals."""
+
+    seccomp_filter: bytes
+    own_proc: bool
+    last_capability: int
+    # Files of /proc that tell of the host's secrets.
+    masked: list[str]
+    # Read-only mounts that a private folder would hide, each with its place on the stage.
+    rebinds: list[tuple[str, str]]
+
+
+def prepare(config: dict[str, Any]) -> Plan:
+    """Runs in the template, once it has loaded its libraries."""
+    # nsjail's read-only binds leave mounts beneath them writable.
+    for mount in config["mounts"]:
+        linux.make_tree_read_only(mount)
+    with open("/proc/sys/kernel/cap_last_cap") as file:
+        last_capability = int(file.read())
+    return Plan(
+        seccomp_filter=bytes.fromhex(config["seccomp_filter"]),
+        own_proc=config["own_proc"],
+        last_capability=last_capability,
+        masked=[path for path in ("/proc/cmdline", "/proc/keys") if os.path.exists(path)],
+        rebinds=[
+            (mount, f"{_STAGE}/{name}{mount.removeprefix(folder)}")
+            for mount in config["mounts"]
+            for name, folder in _FOLDERS.items()
+            if mount.startswith(f"{folder}/")
+        ],
+    )
+
+
+def seal(
+    plan: Plan, uid: int, disk_bytes: int, channel: int, cgroups: list[int], mounts: int | None
+) -> None:
+    """Seals this process, which is pid 2 beside a new keeper, and tells the server so.
+
+    `mounts` is the mount namespace of a sandbox whose files this worker takes over. Afterwards
+    only stdout, stderr and the two descriptors for frames are open.
+    """
+    # Otherwise one sandbox's `kill 0` would reach all the others.
+    os.setsid()
+    for cgroup in cgroups:
+        os.write(cgroup, b"0")
+    os.setresgid(uid, uid, uid)
+    os.setresuid(uid, uid, uid)
+    linux.set_dumpable(True)  # a change of uid gives /proc/self to root
+    # Through the template's /proc, since the sandbox's own is read-only or absent.
+    myself = os.open("/proc/self", os.O_PATH | os.O_DIRECTORY)
+    _write(myself, "oom_score_adj", "1000")
+
+    if mounts is None:
+        linux.unshare(linux.CLONE_NEWNS)
+        _mount_files(plan, disk_bytes)
+        mounts = os.open("ns/mnt", os.O_RDONLY, dir_fd=myself)
+    else:
+        linux.setns(mounts, linux.CLONE_NEWNS)
+        linux.unshare(linux.CLONE_NEWNS)
+    _mount_kernel_views(plan)
+    workspace = os.open(wire.WORKSPACE, os.O_PATH | os.O_DIRECTORY)
+
+    # A user namespace made after the mounts locks them.
+    linux.unshare(linux.CLONE_NEWUSER | _OTHER_NAMESPACES)
+    _write(myself, "setgroups", "deny")
+    _write(myself, "gid_map", f"{USER} {uid} 1")
+    _write(myself, "uid_map", f"{USER} {uid} 1")
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _LOOPBACK_UP)
+    # Set before the new user namespace, these would cap all sandboxes together.
+    for kind, most in _RLIMITS.items():
+        _lower(kind, most)
+
+    linux.empty_bounding_set(plan.last_capability)
+    linux.drop_capabilities()
+    linux.add_seccomp_filter(plan.seccomp_filter)
+
+    # Made here, so that the code owns them and can open /dev/stdout.
+    (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+    os.dup2(stdout_end, 1)
+    os.dup2(stderr_end, 2)
+    frames, frames_end = os.pipe()
+    keeper, worker = os.pidfd_open(1), os.pidfd_open(os.getpid())
+    handles = [stdout, stderr, frames, keeper, worker, workspace, mounts]
+    sender = socket.socket(fileno=channel)
+    socket.send_fds(sender, [wire.encode(wire.Kind.READY)], handles)
+    sender.detach()
+    # Not straight to their places, since either may have the number that the other is to get.
+    copies = [fcntl.fcntl(end, fcntl.F_DUPFD, wire.TO_SERVER + 1) for end in (channel, frames_end)]
+    for copy, place in zip(copies, (wire.FROM_SERVER, wire.TO_SERVER), strict=True):
+        os.dup2(copy, place, inheritable=False)
+    linux.close_all_but(1, 2, wire.FROM_SERVER, wire.TO_SERVER)
+    # Last, because it also bounds the descriptors that this user has in flight.
+    _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
+
+
+def _mount_files(plan: Plan, disk_bytes: int) -> None:
+    options = f"size={disk_bytes},nr_inodes={INODES},mode=700"
+    linux.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, options)
+    for name in _FOLDERS:
+        os.mkdir(f"{_STAGE}/{name}")
+    for mount, staged in plan.rebinds:
+        if os.path.isdir(mount):
+            os.makedirs(staged, exist_ok=True)
+        else:
+            os.makedirs(os.path.dirname(staged), exist_ok=True)
+            os.close(os.open(staged, os.O_CREAT))
+        linux.mount(mount, staged, "", MS_BIND | MS_REC)
+    for name, folder in _FOLDERS.items():
+        linux.mount(f"{_STAGE}/{name}", folder, "", MS_BIND | MS_REC)
+
+
+def _mount_kernel_views(plan: Plan) -> None:
+    options = "newinstance,ptmxmode=0666,max=8"
+    linux.mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, options)
+    if plan.own_proc:
+        flags = MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC
+        linux.mount("proc", "/proc", "proc", flags, "hidepid=invisible")
+        for path in plan.masked:
+            linux.mount("/dev/null", path, "", MS_BIND)
+    elif os.path.exists("/proc/self"):
+        linux.detach("/proc")
+
+
+def _write(folder: int, name: str, text: str) -> None:
+    descriptor = os.open(name, os.O_WRONLY, dir_fd=folder)
+    os.write(descriptor, text.encode())
+    os.close(descriptor)
+
+
+def _lower(kind: int, most: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+    resource.setrlimit(kind, (most, most))

@@ -1,0 +1,1 @@
+"""Python, as a notebook's cell and as a script."""

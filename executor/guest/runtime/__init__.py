@@ -1,0 +1,1 @@
+"""The worker: it serves the server's messages once it is sealed."""

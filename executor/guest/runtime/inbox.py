@@ -1,0 +1,120 @@
+"""Writes what the server sends: files for the workspace, and stdin.
+
+A tmpfs page is charged to whoever writes it, so the writing happens here, inside the cgroup.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+import time
+
+from ..protocol import wire
+
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+# The server tells changes by modification time, whose clock ticks up to this slowly.
+_TICK_NS = 20_000_000
+
+
+class Inbox:
+    """Collects files under temporary names, and puts them in place once all are whole."""
+
+    def __init__(self) -> None:
+        self.stdin: int | None = None
+        self._partial: list[tuple[str, str]] = []  # temporary name and path
+        self._file: int | None = None
+        self._failure: tuple[int, int] | None = None
+        self._prefix = wire.PARTIAL_PREFIX + wire.CALL_TAG.decode()
+
+    def claim(self, tag: str) -> None:
+        self._prefix = wire.PARTIAL_PREFIX + tag
+        with contextlib.suppress(OSError):
+            for name in os.listdir(wire.WORKSPACE):
+                if name.startswith(self._prefix):
+                    os.unlink(f"{wire.WORKSPACE}/{name}")
+
+    def open(self, path: str) -> None:
+        if self._failure:
+            return
+        self._close()
+        try:
+            if path:
+                name = f"{wire.WORKSPACE}/{self._prefix}{os.urandom(8).hex()}"
+                self._partial.append((name, path))
+                self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            else:
+                self.drop_stdin()
+                self._file = self.stdin = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
+        except OSError as error:
+            self._fail(error, len(self._partial) - 1)
+
+    def write(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        try:
+            while rest and self._file is not None:
+                rest = rest[os.write(self._file, rest) :]
+        except OSError as error:
+            self._fail(error, len(self._partial) - 1)
+
+    def commit(self) -> tuple[int, int]:
+        """Returns 0 or an errno, and the index of the file at fault."""
+        self._close()
+        # Every place is checked before any file is replaced.
+        for moving in (False, True):
+            for index, (name, path) in enumerate(self._partial):
+                try:
+                    _place(name, path, moving)
+                except OSError as error:
+                    self._fail(error, index)
+                    break
+        self._partial = []
+        failure, self._failure = self._failure, None
+        return failure or (0, 0)
+
+    def discard(self) -> None:
+        self._close()
+        for name, _ in self._partial:
+            with contextlib.suppress(OSError):
+                os.unlink(name)
+        self._partial = []
+        self.drop_stdin()
+
+    def drop_stdin(self) -> None:
+        if self.stdin is not None:
+            os.close(self.stdin)
+            self.stdin = None
+
+    def _fail(self, error: OSError, index: int) -> None:
+        self._failure = error.errno or errno.EIO, max(index, 0)
+        self.discard()
+
+    def _close(self) -> None:
+        if self._file is not None and self._file != self.stdin:
+            os.close(self._file)
+        self._file = None
+
+
+def _place(temporary: str, path: str, moving: bool) -> None:
+    """Makes the folders of `path`, following no link."""
+    *folders, name = path.split("/")
+    parent = os.open(wire.WORKSPACE, _FOLDER)
+    try:
+        for folder in folders:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, dir_fd=parent)
+            child = os.open(folder, _FOLDER, dir_fd=parent)
+            os.close(parent)
+            parent = child
+        found = [os.fstat(parent)]
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.lstat(name, dir_fd=parent))
+            if stat.S_ISDIR(found[-1].st_mode):
+                raise IsADirectoryError(errno.EISDIR, path)
+        if found[-1].st_dev != os.stat(temporary).st_dev:
+            raise OSError(errno.EXDEV, path)
+        if moving:
+            written = time.time_ns() - _TICK_NS
+            os.utime(temporary, ns=(written, written))
+            os.rename(temporary, name, dst_dir_fd=parent)
+    finally:
+        os.close(parent)

@@ -1,0 +1,110 @@
+"""Loads libraries into the template, and undoes in each fork what would be shared by mistake."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.machinery
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..protocol import wire
+from ..runners.python import plots
+
+_WRITABLE = (wire.WORKSPACE, wire.WORKSPACE_ALIAS, wire.HOME, "/tmp")
+# matplotlib's list of fonts, for programs that the code starts. By path.
+_font_lists: dict[Path, bytes] = {}
+
+
+def load(libraries: list[str]) -> None:
+    for name in libraries:
+        # An operator's environment need not have them.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    # Libraries load much of themselves only at first use.
+    if "sympy" in sys.modules:
+        _use_sympy(sys.modules["sympy"])
+    if "matplotlib.pyplot" in sys.modules:
+        _use_matplotlib(sys.modules["matplotlib.pyplot"])
+    use_pandas()
+    sys.path_hooks.insert(0, _find_afresh)
+    sys.path_importer_cache.pop(wire.WORKSPACE, None)
+
+
+def after_fork(*, new_home: bool) -> None:
+    """Runs in each worker. `random` reseeds itself, and OpenSSL does since the pid has changed."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(list(memoryview(os.urandom(32)).cast("I")))
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes.current_process().authkey = os.urandom(32)
+    if new_home:
+        for path, content in _font_lists.items():
+            with contextlib.suppress(OSError):  # a tiny disk
+                path.parent.mkdir(parents=True)
+                path.write_bytes(content)
+
+
+def use_pandas() -> None:
+    if pandas := sys.modules.get("pandas"):
+        frame = pandas.DataFrame({"key": ["a", "b"], "value": [1.5, 2], "count": range(2)})
+        summary = frame.groupby("key").sum().describe()
+        summary.to_html(), summary.to_csv(), repr(summary)
+
+
+def settle_heap() -> None:
+    """The template's last step. It keeps down the pages that a fork writes to, and so copies."""
+    # Otherwise a fork's first collection would write to every object.
+    gc.collect()
+    gc.freeze()
+    # New objects go into the gaps among old ones, each on another page, unless those are filled.
+    allocate = ctypes.pythonapi.PyObject_Malloc
+    allocate.argtypes, allocate.restype = [ctypes.c_size_t], ctypes.c_size_t
+    for size in range(16, 513, 16):  # the sizes that Python's allocator keeps pools of
+        last = in_a_row = 0
+        for _ in range(50_000):
+            block = allocate(size)
+            last, in_a_row = block, in_a_row + 1 if block == last + size else 0
+            if in_a_row * size >= 12_000:  # an untouched pool has been reached
+                break
+
+
+def _use_sympy(sympy: Any) -> None:
+    x = sympy.Symbol("x")
+    str(sympy.integrate(sympy.diff(x * sympy.sin(x)))), sympy.latex(sympy.solve(x**2 - 2))
+
+
+def _use_matplotlib(pyplot: Any) -> None:
+    figure, axes = pyplot.subplots()
+    axes.plot([0, 1], label="a")
+    axes.legend()
+    plots.render(figure)
+    pyplot.close(figure)
+    # An open font holds a descriptor, which the seal would close behind its back.
+    sys.modules["matplotlib.font_manager"]._get_font.cache_clear()
+    for path in Path(sys.modules["matplotlib"].get_cachedir()).glob("fontlist-*.json"):
+        _font_lists[path] = path.read_bytes()
+
+
+class _FreshFinder(importlib.machinery.FileFinder):
+    """Python trusts a folder's listing while its time stands, and misses a module just written."""
+
+    def find_spec(self, fullname: str, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        self.invalidate_caches()
+        return super().find_spec(fullname, target)
+
+
+_fresh_finder = _FreshFinder.path_hook(
+    (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+    (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+    (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+)
+
+
+def _find_afresh(folder: str) -> Any:
+    if not os.path.abspath(folder).startswith(_WRITABLE):
+        raise ImportError("the usual finder will do", path=folder)
+    return _fresh_finder(folder)

@@ -1,0 +1,164 @@
+"""The worker: pid 2 of a sandbox. Once sealed, it runs what the server sends.
+
+The code shares this process, so nothing here is a boundary, and the server trusts none of it.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` spends its time on enums
+import contextlib
+import functools
+import gc
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..boot import seal
+from ..boot.template import Become
+from ..protocol import wire
+from ..protocol.wire import Kind
+from ..runners import bash
+from ..runners.python import cell, ending, failure, script
+from . import channel, environment, preload
+from .inbox import Inbox
+
+# Copies of the stdout and stderr pipes, for code that closes or redirects its own.
+_SAVED = {1: wire.TO_SERVER + 1, 2: wire.TO_SERVER + 2}
+_EMPTY = wire.TO_SERVER + 3
+_EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
+# Each runs code, and returns its exit code or raises.
+_RUNNERS: dict[bytes, Callable[[str], int]] = {
+    b"cell": cell.run,
+    b"script": script.run,
+    b"bash cell": lambda code: bash.run(cell.unwrap(code).replace("\r\n", "\n")),
+    b"bash script": bash.run,
+}
+
+
+def prepare(plan: seal.Plan) -> Become:
+    """Runs in the template."""
+    cell.prepare()
+    return functools.partial(_become, plan)
+
+
+def _become(
+    plan: seal.Plan, uid: int, disk_bytes: int, server: int, cgroups: list[int], mounts: int | None
+) -> NoReturn:
+    _signal.set_wakeup_fd(-1)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGINT, _ignore)
+    try:
+        seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
+    except Exception as error:
+        os.write(server, wire.encode(Kind.UNSEALED, str(error).encode()))
+        os._exit(1)
+    for descriptor, copy in _SAVED.items():
+        os.dup2(descriptor, copy, inheritable=False)
+    os.dup2(os.open(_EMPTY_FILE, os.O_RDONLY), _EMPTY, inheritable=False)  # stays open as 0 too
+    preload.after_fork(new_home=mounts is None)
+    if mounts is not None:  # the last worker's code may have shut itself out
+        os.chmod(wire.WORKSPACE, os.stat(wire.WORKSPACE).st_mode | 0o700)
+    os.chdir(wire.WORKSPACE)
+    _serve()
+    os._exit(0)
+
+
+def _warm_up(with_pandas: bytes) -> None:
+    """Copies, ahead of need, the pages that any execution writes to."""
+    if with_pandas:
+        preload.use_pandas()
+    _attach_streams(None)
+    _interruptibly(cell.warm_up, in_script=False)
+    _flush()
+    # An execution's end, with nothing sent and nothing left to finalize.
+    wire.encode(Kind.DONE, b"%d" % channel.in_worker())
+    gc.freeze()
+    ending.finalize_objects()
+
+
+def _serve() -> None:
+    inbox = Inbox()
+    frames = channel.frames()
+    gc.freeze()  # so that the end of a program finalizes only the code's own objects
+    for kind, fields in frames:
+        if kind is Kind.RUN:
+            if not fields.pop():  # any that waits is of a call that was stopped before it ran
+                inbox.drop_stdin()
+            stdin, inbox.stdin = inbox.stdin, None
+            _execute(stdin, *fields)
+        elif kind is Kind.OPEN:
+            inbox.open(fields[0].decode())
+        elif kind is Kind.CHUNK:
+            inbox.write(fields[0])
+        elif kind is Kind.COMMIT:
+            channel.send(Kind.SAVED, *(b"%d" % number for number in inbox.commit()))
+        elif kind is Kind.CLAIM:
+            inbox.claim(fields[0].decode())
+        elif kind is Kind.WARM:
+            _warm_up(*fields)
+    inbox.discard()
+
+
+def _execute(
+    stdin: int | None,
+    runner: bytes,
+    code: bytes,
+    variables: bytes,
+    text_bytes: bytes,
+    display_bytes: bytes,
+    last: bytes,
+) -> None:
+    channel.allow(int(text_bytes), int(display_bytes))
+    bash.keeps_state = not last
+    _attach_streams(stdin)
+    earlier = environment.apply(variables)
+    in_script = runner == b"script"
+    if last:
+        gc.freeze()  # the new stdin too, since finalizing it would copy some thirty pages
+    exit_code = _interruptibly(functools.partial(_RUNNERS[runner], code.decode()), in_script)
+    if last or not channel.in_worker():
+        _interruptibly(ending.finish, in_script)
+    else:
+        environment.update(earlier)
+    _flush()
+    if not channel.in_worker():
+        os._exit(exit_code)
+    channel.send_done(exit_code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+
+
+def _interruptibly(action: Callable[[], int], in_script: bool) -> int:
+    """Only here does SIGINT raise, so a late one cannot end the worker."""
+    try:
+        try:
+            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            return action()
+        finally:
+            _signal.signal(_signal.SIGINT, _ignore)
+    except BaseException as error:
+        _signal.signal(_signal.SIGINT, _ignore)
+        return failure.report(error, to_stderr=in_script or not channel.in_worker())
+
+
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, this is not inherited by programs that the code starts."""
+
+
+def _attach_streams(stdin: int | None) -> None:
+    if stdin is None:
+        os.dup2(_EMPTY, 0)  # opening it anew would fail once the code has used up its descriptors
+    elif stdin != 0:
+        os.dup2(stdin, 0)
+        os.close(stdin)
+    os.set_inheritable(0, True)
+    os.lseek(0, 0, os.SEEK_SET)
+    # A new object, since the last may hold unread input or have been closed by exit().
+    reader = open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False)  # noqa: SIM115
+    sys.stdin = sys.__stdin__ = reader  # type: ignore[misc]
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(_SAVED[descriptor], descriptor)
+        environment.reopen_if_closed(name, descriptor)

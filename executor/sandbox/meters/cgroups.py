@@ -1,0 +1,307 @@
+"""Limits through cgroups, v1 or v2, always beneath the server's own.
+
+<own>/executor-<random>/server        v2 only: a cgroup with children may hold no process
+<own>/executor-<random>/sandboxes     the bound on all of them together
+<own>/executor-<random>/sandboxes/N   one sandbox
+"""
+
+import abc
+import contextlib
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+from executor.sandbox.host import machine
+from executor.sandbox.interpreter import Worker
+from executor.sandbox.processes import read
+from executor.sandbox.workspace import Workspace
+from executor.v1 import executor_pb2 as pb
+
+from .meter import Allowance
+
+_V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
+_V2_CONTROLLERS = ("memory", "pids", "cpu")
+_PERIOD_US = 100_000
+_PROBE_SECONDS = 15
+_NAME = re.compile("executor-[0-9a-f]{16}")
+_log = logging.getLogger(__name__)
+
+
+class NoCgroupError(Exception):
+    """Says why no cgroup can be used."""
+
+
+class _Cgroup(abc.ABC):
+    """One cgroup, whose folder on v1 differs by controller."""
+
+    JOIN = PEAK = USAGE = KILLS = CACHE_PREFIX = ""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self._folders = folders
+        self._memory: int | None = None
+        self._cores: float | None = None
+        self._processes: int | None = None
+
+    def child(self, name: str) -> "_Cgroup":
+        child = type(self)({key: f"{folder}/{name}" for key, folder in self._folders.items()})
+        try:
+            for folder in set(child._folders.values()):
+                os.mkdir(folder)
+        except OSError:
+            child.remove()
+            raise
+        return child
+
+    def open_cgroups(self) -> list[int]:
+        with contextlib.ExitStack() as undo:
+            opened = []
+            for folder in set(self._folders.values()):
+                opened.append(os.open(f"{folder}/{self.JOIN}", os.O_WRONLY))
+                undo.callback(os.close, opened[-1])
+            undo.pop_all()
+        return opened
+
+    def watch(self, worker: Worker, workspace: Workspace) -> None:  # noqa: B027
+        """The worker has joined by itself."""
+
+    def allow(self, allowance: Allowance) -> None:
+        self.bound(allowance.memory_bytes, allowance.processes)
+        if allowance.cpu_cores != self._cores:
+            self._limit_cpu(max(1000, int(allowance.cpu_cores * _PERIOD_US)))
+            self._cores = allowance.cpu_cores
+
+    def bound(self, memory_bytes: int, processes: int) -> None:
+        if memory_bytes != self._memory:
+            self._limit_memory(memory_bytes)
+            self._memory = memory_bytes
+        if processes != self._processes:
+            self._write("pids.max", processes)
+            self._processes = processes
+
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
+        used = int(self._read(self.USAGE))
+        if used < exact_above:
+            return used
+        # The kernel takes cached pages back when it needs to.
+        cache = (f"{self.CACHE_PREFIX}{state}_file" for state in ("active", "inactive"))
+        return max(0, used - self._sum("memory.stat", *cache))
+
+    def peak_memory_bytes(self) -> int:
+        try:
+            return int(self._read(self.PEAK))
+        except FileNotFoundError:  # v2 before Linux 5.19
+            return int(self._read(self.USAGE))
+
+    def memory_kills(self) -> int:
+        return self._sum(self.KILLS, "oom_kill")
+
+    def remove(self) -> None:
+        for folder in set(self._folders.values()):
+            _remove(folder)
+
+    @abc.abstractmethod
+    def cpu_ns(self) -> int: ...
+
+    @abc.abstractmethod
+    def _limit_memory(self, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def _limit_cpu(self, quota_us: int) -> None: ...
+
+    def _read(self, name: str) -> bytes:
+        return read(f"{self._folders[name.partition('.')[0]]}/{name}")
+
+    def _sum(self, name: str, *keys: str) -> int:
+        words = self._read(name).split()
+        return sum(int(words[words.index(key.encode()) + 1]) for key in keys)
+
+    def _write(self, name: str, value: object) -> None:
+        _write(f"{self._folders[name.partition('.')[0]]}/{name}", value)
+
+
+class _V1(_Cgroup):
+    # Writing to `tasks` skips a lock on the whole host that `cgroup.procs` takes.
+    JOIN, PEAK, USAGE = "tasks", "memory.max_usage_in_bytes", "memory.usage_in_bytes"
+    KILLS, CACHE_PREFIX = "memory.oom_control", "total_"
+
+    def cpu_ns(self) -> int:
+        return int(self._read("cpuacct.usage"))
+
+    def _limit_memory(self, size: int) -> None:
+        # The limit on memory with swap may never be below the one on memory alone.
+        names = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+        if self._memory is not None and size > self._memory:
+            names.reverse()
+        for name in names:
+            try:
+                self._write(name, size)
+            except FileNotFoundError:  # swap is not accounted, so stay out of it
+                self._write("memory.swappiness", 0)
+        # v1 counts TCP buffers apart, and only when they have a limit.
+        with contextlib.suppress(FileNotFoundError):
+            self._write("memory.kmem.tcp.limit_in_bytes", size // 8)
+
+    def _limit_cpu(self, quota_us: int) -> None:
+        try:
+            self._write("cpu.cfs_quota_us", quota_us)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # v1 refuses a quota above an ancestor's, which a container cannot see. That one holds.
+            self._write("cpu.cfs_quota_us", -1)
+
+
+class _V2(_Cgroup):
+    JOIN, PEAK, USAGE, KILLS = "cgroup.procs", "memory.peak", "memory.current", "memory.events"
+
+    def cpu_ns(self) -> int:
+        return self._sum("cpu.stat", "usage_usec") * 1000
+
+    def _limit_memory(self, size: int) -> None:
+        self._write("memory.max", size)
+        with contextlib.suppress(FileNotFoundError):  # a kernel without swap
+            self._write("memory.swap.max", 0)
+
+    def _limit_cpu(self, quota_us: int) -> None:
+        self._write("cpu.max", f"{quota_us} {_PERIOD_US}")
+
+
+class Cgroups:
+    """The server's tree. Whether there can be one is found out by making it."""
+
+    def __init__(self, memory_bytes: int, processes: int) -> None:
+        own = machine.own_cgroups()
+        name = f"executor-{secrets.token_hex(8)}"
+        self._numbers = itertools.count()
+        with contextlib.ExitStack() as self._undo:
+            try:
+                if all(controller in own for controller in _V1_CONTROLLERS):
+                    self.kind = pb.ENFORCEMENT_CGROUP_V1
+                    folders = {controller: own[controller] for controller in _V1_CONTROLLERS}
+                    for folder in set(folders.values()):
+                        self._claim(folder / name)
+                    tree: _Cgroup = _V1({key: f"{at}/{name}" for key, at in folders.items()})
+                    self._sandboxes = tree.child("sandboxes")
+                elif machine.UNIFIED in own:
+                    self.kind = pb.ENFORCEMENT_CGROUP_V2
+                    self._sandboxes = self._make_v2(own[machine.UNIFIED], name)
+                else:
+                    raise NoCgroupError("no cgroup file system is mounted")
+                self._sandboxes.bound(memory_bytes, processes)
+            except OSError as error:
+                raise NoCgroupError(f"cannot write {error.filename}: {error.strerror}") from None
+            self._undo = self._undo.pop_all()
+
+    def new_meter(self) -> _Cgroup:
+        return self._sandboxes.child(str(next(self._numbers)))
+
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
+        return self._sandboxes.memory_bytes(exact_above=exact_above)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _claim(self, tree: Path) -> None:
+        """Makes the tree and locks it for as long as this process lives."""
+        for other in tree.parent.iterdir():
+            if _NAME.fullmatch(other.name) and os.access(other, os.W_OK):
+                _remove_if_abandoned(other)
+        while True:
+            tree.mkdir(mode=0o755)
+            with contextlib.suppress(FileNotFoundError):
+                lock = os.open(tree, os.O_RDONLY)
+                self._undo.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if tree.exists():  # or a server that starts now took it for abandoned
+                self._undo.callback(_remove_or_leave, tree)
+                return
+
+    def _make_v2(self, own: Path, name: str) -> _Cgroup:
+        must_move = bool(_missing_from(own / "cgroup.subtree_control"))
+        if must_move and not _comes_to_hold(own, [str(os.getpid())]):
+            raise NoCgroupError(f"the server shares {own} with other processes")
+        if missing := _missing_from(own / "cgroup.controllers"):
+            raise NoCgroupError(f"{own} lacks the controllers {', '.join(missing)}")
+        tree = own / name
+        self._claim(tree)
+        if must_move:
+            (tree / "server").mkdir()
+            _write(tree / "server/cgroup.procs", 0)
+            self._undo.callback(_write, own / "cgroup.procs", 0)
+            _comes_to_hold(own, [])  # one may have come since; if it stays, the next step fails
+            self._enable_controllers(own)
+        self._enable_controllers(tree)
+        sandboxes = _V2(dict.fromkeys(_V2_CONTROLLERS, str(tree))).child("sandboxes")
+        self._enable_controllers(tree / "sandboxes")
+        return sandboxes
+
+    def _enable_controllers(self, folder: Path) -> None:
+        control = folder / "cgroup.subtree_control"
+        missing = _missing_from(control)
+        _write(control, " ".join(f"+{name}" for name in missing))
+        self._undo.callback(_write, control, " ".join(f"-{name}" for name in missing))
+
+
+def _comes_to_hold(cgroup: Path, pids: list[str]) -> bool:
+    """A container's first process waits, since a health probe may be passing through."""
+    deadline = time.monotonic() + (_PROBE_SECONDS if os.getpid() == 1 else 0)
+    while (cgroup / "cgroup.procs").read_text().split() != pids:
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _missing_from(listing: Path) -> list[str]:
+    listed = listing.read_text().split()
+    return [name for name in _V2_CONTROLLERS if name not in listed]
+
+
+def _write(path: str | Path, value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _remove(folder: str) -> None:
+    """A killed process takes a moment to leave its cgroup."""
+    for pause in (0.001, 0.01, 0.1, 0.5, 2, None):
+        try:
+            return os.rmdir(folder)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EBUSY or pause is None:
+                raise
+            time.sleep(pause)
+
+
+def _remove_or_leave(tree: Path) -> None:
+    """Another's process may be in it: `docker exec` puts its own beside the server."""
+    for folder, _, _ in os.walk(tree, topdown=False):
+        try:
+            _remove(folder)
+        except OSError as error:
+            _log.warning("left a cgroup", extra={"cgroup": folder, "cause": error.strerror})
+            return
+
+
+def _remove_if_abandoned(tree: Path) -> None:
+    with contextlib.suppress(OSError):
+        lock = os.open(tree, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove_or_leave(tree)
+        finally:
+            os.close(lock)

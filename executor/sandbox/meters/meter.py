@@ -1,0 +1,44 @@
+"""What cgroups and the watchdog both offer: limits on a sandbox, and its use of them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from executor.sandbox.interpreter import Worker
+from executor.sandbox.workspace import Workspace
+from executor.v1 import executor_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Allowance:
+    memory_bytes: int
+    cpu_cores: float
+    processes: int
+    disk_bytes: int
+
+
+class Meter(Protocol):
+    """Holds one sandbox to its allowance. Every figure is measured from outside it."""
+
+    def open_cgroups(self) -> list[int]:
+        """Descriptors through which a new worker joins. The caller closes them."""
+
+    def watch(self, worker: Worker, workspace: Workspace) -> None:
+        """Called before a worker is given anything to do."""
+
+    def allow(self, allowance: Allowance) -> None: ...
+    def cpu_ns(self) -> int: ...
+    def memory_bytes(self) -> int: ...
+    def peak_memory_bytes(self) -> int: ...
+    def memory_kills(self) -> int: ...
+    def remove(self) -> None:
+        """May block. Called once the sandbox's processes are gone."""
+
+
+class Enforcer(Protocol):
+    kind: pb.Enforcement.ValueType
+
+    def new_meter(self) -> Meter: ...
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
+        """In use by all sandboxes. A figure under `exact_above` may include page cache."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,216 @@
+"""Limits with no cgroup: rlimits, and a thread that samples each sandbox's processes.
+
+It acts after the fact, and cannot see the kernel's own memory. docs/security.md says what that
+lets through.
+"""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import re
+import resource
+import signal
+import threading
+import time
+
+import psutil
+
+from executor.sandbox import processes
+from executor.sandbox.interpreter import Worker
+from executor.sandbox.workspace import Workspace
+from executor.v1 import executor_pb2 as pb
+
+from .meter import Allowance
+
+_PERIOD_SECONDS = 0.02
+_IDLE_PERIOD_SECONDS = 0.25  # for a sandbox that has used no CPU for a second
+_BURST_SECONDS = 0.1
+_SIZES = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+_log = logging.getLogger(__name__)
+
+
+class _Watched:
+    """One sandbox."""
+
+    def __init__(self, watchdog: "Watchdog") -> None:
+        self._watchdog = watchdog
+        self._lock = threading.RLock()
+        self._workers: list[Worker] = []
+        self._workspace: Workspace | None = None
+        self._allowance: Allowance | None = None
+        self._inherited = 0  # bytes that a worker shares with its template
+        self._cpu = self._cpu_of_the_living = self._cpu_debt = 0.0
+        self._peak = self._kills = self._resident = self._private = self._shared = 0
+        self._sampled_at = self._busy_at = self._weighed_at = time.monotonic()
+        self._stopped: set[tuple[int, str | None]] = set()
+        self._largest: tuple[int, str | None] | None = None
+        self.memory = 0
+
+    def open_cgroups(self) -> list[int]:
+        return []
+
+    def watch(self, worker: Worker, workspace: Workspace) -> None:
+        assert self._allowance is not None
+        pid = worker.pids[0]
+        if worker.namespace is None:
+            return
+        status = _sizes(pid, "status")
+        # Room for reserves that are never touched, such as thread stacks. This only stops a
+        # single allocation so large that it would outrun the sampling.
+        room = status[b"VmData"] + 4 * self._allowance.memory_bytes + (4 << 30)
+        limits = {resource.RLIMIT_NPROC: self._allowance.processes, resource.RLIMIT_DATA: room}
+        for kind, most in limits.items():
+            hard = resource.prlimit(pid, kind)[1]
+            most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+            resource.prlimit(pid, kind, (most, most))
+        with self._lock:
+            self._inherited, self._workspace = status[b"RssAnon"], workspace
+            self._workers.append(worker)
+        self._watchdog.watched.add(self)
+
+    def allow(self, allowance: Allowance) -> None:
+        with self._lock:
+            self._allowance, self._cpu_debt, self._busy_at = allowance, 0, time.monotonic()
+
+    def cpu_ns(self) -> int:
+        self.sample()
+        self._busy_at = time.monotonic()  # an execution asks as it starts
+        return int(self._cpu * 1e9)
+
+    def memory_bytes(self) -> int:
+        self.sample()
+        return self.memory
+
+    def peak_memory_bytes(self) -> int:
+        return self._peak
+
+    def memory_kills(self) -> int:
+        return self._kills
+
+    def remove(self) -> None:
+        self._watchdog.watched.discard(self)
+
+    def is_due(self, now: float) -> bool:
+        return now - self._busy_at < 1 or now - self._sampled_at >= _IDLE_PERIOD_SECONDS
+
+    def sample(self) -> None:
+        with self._lock:
+            if self._allowance is None or self._workspace is None:
+                return
+            self._workers = [worker for worker in self._workers if not worker.ended.is_set()]
+            members = [
+                (pid, worker.namespace)
+                for worker in self._workers
+                for pid in (worker.pids[0], *processes.descendants(worker.pids))
+            ]
+            self._hold_cpu(members, self._allowance.cpu_cores)
+            self._weigh(members, self._workspace.usage()[0])
+            if self.memory > self._allowance.memory_bytes:
+                self.kill_largest()
+
+    def kill_largest(self) -> None:
+        """As the kernel would."""
+        with self._lock:
+            if self._largest:
+                pid, namespace = self._largest
+                self._largest, self._resident = None, 0
+                self._kills += 1
+                processes.send(pid, signal.SIGKILL, within=namespace)
+
+    def give_up(self) -> None:
+        with self._lock:
+            while self._workers:
+                self._watchdog.loop.call_soon_threadsafe(self._workers.pop().kill)
+
+    def _hold_cpu(self, members: list[tuple[int, str | None]], cores: float) -> None:
+        """Pauses the processes for as long as they are ahead of their share."""
+        living = 0.0
+        for pid, _ in members:
+            with contextlib.suppress(psutil.Error, ValueError):
+                living += sum(psutil.Process(pid).cpu_times()[:4])  # with children it has reaped
+        # The sum falls when an orphan ends, whose time stays counted.
+        used, self._cpu_of_the_living = max(0, living - self._cpu_of_the_living), living
+        now = time.monotonic()
+        self._cpu += used
+        self._cpu_debt = max(0, self._cpu_debt + used - cores * (now - self._sampled_at))
+        self._sampled_at = now
+        if used or self._stopped:
+            self._busy_at = now
+        if self._cpu_debt > _BURST_SECONDS:
+            self._stopped.update(members)
+            for pid, namespace in members:
+                processes.send(pid, signal.SIGSTOP, within=namespace)
+        else:
+            while self._stopped:
+                pid, namespace = self._stopped.pop()
+                processes.send(pid, signal.SIGCONT, within=namespace)
+
+    def _weigh(self, members: list[tuple[int, str | None]], files: int) -> None:
+        statuses = {member: _sizes(member[0], "status") for member in members}
+        sizes = {
+            member: status[b"RssAnon"] + status[b"RssShmem"] + status[b"VmPTE"]
+            for member, status in statuses.items()
+        }
+        resident = sum(sizes.values())
+        # Walking page tables is slow, so it waits for a sign of change.
+        stale = self._busy_at > self._weighed_at and self._sampled_at - self._weighed_at > 0.2
+        if stale or abs(resident - self._resident) > 1 << 20:
+            pages: collections.Counter[bytes] = collections.Counter()
+            for pid, _ in members:
+                pages.update(_sizes(pid, "smaps_rollup"))
+            self._shared = pages[b"Pss_Shmem"]
+            # Pages that the code shares with its own forks are private to none of them.
+            self._private = sum(status[b"VmPTE"] for status in statuses.values()) + max(
+                pages[b"Private_Dirty"] - self._shared, pages[b"Pss_Anon"] - self._inherited, 0
+            )
+            self._resident, self._weighed_at = resident, self._sampled_at
+        self._largest = max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+        self.memory = self._private + max(files, self._shared)  # a mapped file is in both
+        self._peak = max(self._peak, self.memory)
+
+
+class Watchdog:
+    kind = pb.ENFORCEMENT_WATCHDOG
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._total = memory_bytes
+        self.loop = asyncio.get_running_loop()
+        self.watched: set[_Watched] = set()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._patrol, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def new_meter(self) -> _Watched:
+        return _Watched(self)
+
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
+        return sum(sandbox.memory for sandbox in self.watched.copy())
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _patrol(self) -> None:
+        while not self._closing.wait(_PERIOD_SECONDS):
+            sandboxes = self.watched.copy()
+            for sandbox in sandboxes:
+                try:
+                    if sandbox.is_due(time.monotonic()):
+                        sandbox.sample()
+                except Exception as error:
+                    # A sandbox that cannot be measured does not go on, and the others stay watched.
+                    _log.warning("cannot sample a sandbox", extra={"cause": repr(error)})
+                    sandbox.give_up()
+            if sum(sandbox.memory for sandbox in sandboxes) > self._total:
+                max(sandboxes, key=lambda sandbox: sandbox.memory).kill_largest()
+
+
+def _sizes(pid: int, name: str) -> collections.Counter[bytes]:
+    """The sizes in one of a process's files, in bytes. All zero once it has ended."""
+    # By thread, since the first may have ended and left the rest running.
+    for thread in processes.threads(pid):
+        with contextlib.suppress(*processes.GONE, PermissionError):  # the last while it dies
+            if found := _SIZES.findall(processes.read(f"/proc/{pid}/task/{thread}/{name}")):
+                return collections.Counter({key: int(size) << 10 for key, size in found})
+    return collections.Counter()

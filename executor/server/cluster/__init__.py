@@ -1,0 +1,1 @@
+"""Routes a call to the replica that has its session."""

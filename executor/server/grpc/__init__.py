@@ -1,0 +1,1 @@
+"""Translates gRPC to the service."""

@@ -1,0 +1,88 @@
+"""The gRPC server, with health and reflection, on TCP or a Unix socket."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from executor.access.tokens import Tokens
+from executor.engine.run.job import MOST_MESSAGE_BYTES
+from executor.sandbox.errors import HostError
+from executor.server import access, sockets
+from executor.server.settings import Settings
+from executor.v1 import executor_pb2 as pb
+from executor.v1 import executor_pb2_grpc
+
+SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"].full_name
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
+    ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
+    # A caller that has vanished is found out, and its code stopped. Callers may ping too.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+# Where connections are balanced and not calls, this moves clients off a replica that drains and
+# onto new ones, within the 30 s for which they retry. Calls in progress go on where they are.
+_REPLICA_OPTIONS = [("grpc.max_connection_age_ms", 20_000)]
+
+
+class Listener:
+    def __init__(self, address: str, checks: Any) -> None:
+        self.address = address
+        self._checks = checks
+        self.healthy: bool | None = None
+
+    async def set_healthy(self, healthy: bool) -> None:
+        if healthy != self.healthy:
+            self.healthy = healthy
+            answers = health_pb2.HealthCheckResponse
+            for service in ("", SERVICE):
+                await self._checks.set(service, answers.SERVING if healthy else answers.NOT_SERVING)
+
+
+@contextlib.asynccontextmanager
+async def listen(
+    settings: Settings, servicer: Any, tokens: Tokens, *, most_calls: int
+) -> AsyncIterator[Listener]:
+    server = grpc.aio.server(
+        options=_OPTIONS + (_REPLICA_OPTIONS if settings.advertise else []),
+        interceptors=[access.Gate(tokens)] if tokens else [],
+        maximum_concurrent_rpcs=most_calls,
+    )
+    checks = health.aio.HealthServicer()
+    executor_pb2_grpc.add_ExecutorServiceServicer_to_server(servicer, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
+    listener = Listener(_bind(server, settings), checks)
+    await listener.set_healthy(False)  # gRPC's servicer starts as SERVING
+    await server.start()
+    try:
+        yield listener
+    finally:
+        await server.stop(grace=1)  # for the last answers to go out
+
+
+def _bind(server: grpc.aio.Server, settings: Settings) -> str:
+    address, credentials = settings.listen, access.load_tls(settings)
+    path = address.removeprefix("unix:") if address.startswith("unix:") else None
+    if sockets.is_taken(address):
+        raise HostError(f"Cannot listen on {address}: another server does.")
+    umask = os.umask(0o777 & ~int(settings.socket_mode, 8)) if path else None
+    try:
+        if credentials:
+            port = server.add_secure_port(address, credentials)
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError:
+        cause = "its folder is missing or not writable" if path else "it is in use, or not local"
+        raise HostError(f"Cannot listen on {address}: {cause}.") from None
+    finally:
+        if umask is not None:
+            os.umask(umask)
+    return address if path else f"{address.rpartition(':')[0]}:{port}"

@@ -1,0 +1,1 @@
+"""Translates HTTP to the service."""

@@ -1,0 +1,60 @@
+"""JSON lines on stderr. Code, output, tokens and session ids are never logged."""
+
+import datetime
+import json
+import logging
+
+import grpc
+
+from executor.engine.limits import seconds
+from executor.engine.run.call import Caller
+from executor.v1 import executor_pb2 as pb
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_log = logging.getLogger(__name__)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **{name: value for name, value in vars(record).items() if name not in _STANDARD},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs an error when a write fails just before it hears that the caller has left."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (record.name.startswith("grpc.") and isinstance(error, grpc.aio.InternalError))
+
+
+def configure(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json())
+    handler.addFilter(_is_news)
+    # Only ours: at their debug levels, libraries log what passes through them.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("executor").setLevel(level.upper())
+
+
+def status_name(response: pb.ExecuteResponse) -> str:
+    return pb.Status.Name(response.status).removeprefix("STATUS_") if response.status else "FAILED"
+
+
+def log_execution(response: pb.ExecuteResponse, caller: Caller) -> None:
+    details = {
+        "id": response.id,
+        "status": status_name(response),
+        "exit_code": response.exit_code,
+        "wall_seconds": seconds(response.usage.wall_time),
+        "cpu_seconds": seconds(response.usage.cpu_time),
+        "peak_memory_bytes": response.usage.peak_memory_bytes,
+        "caller": caller.name,
+        "trace_id": caller.trace_id,
+    }
+    _log.info("execution", extra=details)
