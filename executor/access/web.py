@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
-from executor.access.address import is_loopback, is_loopback_host
+from executor.access.address import is_loopback
 from executor.access.tokens import Tokens
 
 Scope = MutableMapping[str, Any]
@@ -46,7 +46,7 @@ class Guard:
         if "origin" in headers:
             message = "Web pages may not call this service: send no Origin header."
             await send_error(send, HTTPStatus.FORBIDDEN, "BAD_ORIGIN", message)
-        elif self._checks_host and not is_loopback_host(headers.get("host", "")):
+        elif self._checks_host and not is_loopback(headers.get("host", "")):
             message = "Without tokens the Host header must be localhost or a loopback address."
             await send_error(send, HTTPStatus.FORBIDDEN, "BAD_HOST", message)
         elif owner is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from executor.access.address import is_loopback
+from executor.access.address import Address
 from executor.access.tokens import Tokens
 from executor.engine.refusal import Reason, Refusal
 from executor.engine.run.call import Caller
@@ -76,7 +76,7 @@ def _read(file: Path | None) -> bytes | None:
 
 def check_exposure(settings: Settings, tokens: Tokens, no_cgroup: str | None) -> None:
     for address in (settings.listen, settings.http_listen):
-        if address is None or is_loopback(address):
+        if address is None or Address.parse(address, unix=True).is_loopback:
             continue
         if not (tokens or settings.tls_client_ca or settings.allow_unauthenticated):
             raise HostError(

@@ -178,9 +178,11 @@ class File(google.protobuf.message.Message):
     CONTENT_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     MIME_TYPE_FIELD_NUMBER: builtins.int
+    EXECUTABLE_FIELD_NUMBER: builtins.int
     path: builtins.str
     """Relative to the workspace, with "/" between folders. A request may put
-    "/workspace/" or its alias "/mnt/data/" in front.
+    "/workspace/" or its alias "/mnt/data/" in front. In the name of a file to
+    write, "\\" separates folders too, and accents are composed (Unicode NFC).
     """
     content: builtins.bytes
     """In a response, absent when the file did not fit into it. Only a session's
@@ -190,6 +192,8 @@ class File(google.protobuf.message.Message):
     """Set by the server."""
     mime_type: builtins.str
     """Set by the server."""
+    executable: builtins.bool
+    """Unset, a file that replaces another keeps that one's permissions."""
     def __init__(
         self,
         *,
@@ -197,10 +201,14 @@ class File(google.protobuf.message.Message):
         content: builtins.bytes | None = ...,
         size_bytes: builtins.int = ...,
         mime_type: builtins.str = ...,
+        executable: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_content", b"_content", "content", b"content"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_content", b"_content", "content", b"content", "mime_type", b"mime_type", "path", b"path", "size_bytes", b"size_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_content", b"_content", "_executable", b"_executable", "content", b"content", "executable", b"executable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_content", b"_content", "_executable", b"_executable", "content", b"content", "executable", b"executable", "mime_type", b"mime_type", "path", b"path", "size_bytes", b"size_bytes"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_content", b"_content"]) -> typing.Literal["content"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_executable", b"_executable"]) -> typing.Literal["executable"] | None: ...
 
 global___File = File
 
@@ -248,9 +256,10 @@ class ExecuteRequest(google.protobuf.message.Message):
     """The largest message the caller accepts. The default is gRPC's 4 MiB."""
     mode: global___Mode.ValueType
     request_id: builtins.str
-    """Makes a session's call safe to retry. A repeat of a queued, running or the
-    last finished call gets that call's response and runs nothing. The code then
-    outlives a cancelled call: stop it with InterruptSession.
+    """Makes a session's call safe to retry: a repeat never runs. It gets the
+    call's response, or SANDBOX_LOST once that is no longer kept. The same id
+    with another request is BAD_REQUEST. The code outlives a cancelled call:
+    stop it with InterruptSession.
     """
     @property
     def limits(self) -> global___Limits: ...
@@ -548,7 +557,9 @@ class Session(google.protobuf.message.Message):
     EXPIRES_AT_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Unguessable. Whoever holds it can use the session."""
+    """Unguessable, and a secret. It works only for the tenant that made the
+    session; on a server with no tenants, for whoever holds it.
+    """
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -728,6 +739,7 @@ class UploadFileRequest(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    EXECUTABLE_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Read from the first message."""
     path: builtins.str
@@ -737,6 +749,8 @@ class UploadFileRequest(google.protobuf.message.Message):
     """Read from the first message. The file is written only if exactly this many
     bytes arrive.
     """
+    executable: builtins.bool
+    """Read from the first message. See File.executable."""
     def __init__(
         self,
         *,
@@ -744,8 +758,11 @@ class UploadFileRequest(google.protobuf.message.Message):
         path: builtins.str = ...,
         chunk: builtins.bytes = ...,
         size_bytes: builtins.int = ...,
+        executable: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_executable", b"_executable", "executable", b"executable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_executable", b"_executable", "chunk", b"chunk", "executable", b"executable", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_executable", b"_executable"]) -> typing.Literal["executable"] | None: ...
 
 global___UploadFileRequest = UploadFileRequest
 

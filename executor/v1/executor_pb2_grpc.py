@@ -36,13 +36,15 @@ class ExecutorServiceStub(object):
     UNAUTHENTICATED     BAD_TOKEN
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
+    ABORTED             FILE_CHANGED       it was written to as it was sent; retry
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
     ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     def __init__(self, channel):
@@ -114,13 +116,15 @@ class ExecutorServiceServicer(object):
     UNAUTHENTICATED     BAD_TOKEN
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
+    ABORTED             FILE_CHANGED       it was written to as it was sent; retry
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
     ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     def Execute(self, request, context):
@@ -265,13 +269,15 @@ class ExecutorService(object):
     UNAUTHENTICATED     BAD_TOKEN
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
+    ABORTED             FILE_CHANGED       it was written to as it was sent; retry
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
     ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     @staticmethod

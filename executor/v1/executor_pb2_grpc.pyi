@@ -28,13 +28,15 @@ class ExecutorServiceStub:
       UNAUTHENTICATED     BAD_TOKEN
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
+      ABORTED             FILE_CHANGED       it was written to as it was sent; retry
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
       ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -109,13 +111,15 @@ class ExecutorServiceAsyncStub:
       UNAUTHENTICATED     BAD_TOKEN
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
+      ABORTED             FILE_CHANGED       it was written to as it was sent; retry
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
       ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     Execute: grpc.aio.UnaryUnaryMultiCallable[
@@ -189,13 +193,15 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
       UNAUTHENTICATED     BAD_TOKEN
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
+      ABORTED             FILE_CHANGED       it was written to as it was sent; retry
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
       ABORTED             SANDBOX_LOST       the service failed under running code
 
     After SANDBOX_LOST, or an error with no reason (a broken connection), the
-    code may have run. After the others it has not.
+    code may have run. After the others this attempt has not run it. When a call
+    is repeated, SESSION_NOT_FOUND says nothing about the earlier attempt.
     """
 
     @abc.abstractmethod

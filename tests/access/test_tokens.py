@@ -1,6 +1,6 @@
 import pytest
 
-from executor.access.address import is_loopback
+from executor.access.address import Address, is_loopback
 from executor.access.tokens import Tokens
 
 OLD, NEW, OTHER = "old-0123456789abcdef", "new:0123456789abcdef", "other-0123456789abcdef"
@@ -63,7 +63,7 @@ def test_text_with_only_separators_is_refused():
     "address", ["127.0.0.1:80", "127.9.9.9:0", "LocalHost:80", "[::1]:80", "unix:/run/a.sock"]
 )
 def test_loopback_addresses(address):
-    assert is_loopback(address)
+    assert Address.parse(address, unix=True).is_loopback
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What the clients and the server agree on, beside the proto."""

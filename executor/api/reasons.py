@@ -1,0 +1,29 @@
+"""The one table of errors. The proto lists the same reasons."""
+
+import enum
+from http import HTTPStatus
+
+
+class Reason(enum.Enum):
+    """Why a call failed, as gRPC and HTTP say it, and whether it is worth sending again."""
+
+    grpc_code: str
+    http_status: HTTPStatus
+    retry: bool
+
+    def __new__(cls, grpc_code: str, http_status: HTTPStatus, retry: bool) -> "Reason":
+        reason = object.__new__(cls)
+        reason._value_ = len(cls.__members__)  # or rows that are alike would be one reason
+        reason.grpc_code, reason.http_status, reason.retry = grpc_code, http_status, retry
+        return reason
+
+    BAD_REQUEST = "INVALID_ARGUMENT", HTTPStatus.BAD_REQUEST, False
+    BAD_TOKEN = "UNAUTHENTICATED", HTTPStatus.UNAUTHORIZED, False
+    SESSION_NOT_FOUND = "NOT_FOUND", HTTPStatus.NOT_FOUND, False
+    FILE_NOT_FOUND = "NOT_FOUND", HTTPStatus.NOT_FOUND, False
+    FILE_CHANGED = "ABORTED", HTTPStatus.CONFLICT, True
+    WORKSPACE_FULL = "RESOURCE_EXHAUSTED", HTTPStatus.REQUEST_ENTITY_TOO_LARGE, False
+    SERVER_BUSY = "RESOURCE_EXHAUSTED", HTTPStatus.TOO_MANY_REQUESTS, True
+    NOT_SERVING = "UNAVAILABLE", HTTPStatus.SERVICE_UNAVAILABLE, True
+    # Not a 5xx, which many tools repeat unasked: the code may have run.
+    SANDBOX_LOST = "ABORTED", HTTPStatus.CONFLICT, False
