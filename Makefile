@@ -5,13 +5,10 @@ BIN := $(VENV)/bin
 STUB_TOOLS := .cache/stub-tools
 STUBS_OUT ?= .
 
-# What needs root, QEMU, a container engine, HAProxy or the agent frameworks.
-FULL_TESTS := tests/integrations tests/replicas tests/deploy tests/hosts
-
-.PHONY: help demo run doctor test test-full soak bench lint stubs lock clean
+.PHONY: help demo run doctor test test-marked test-full soak bench lint generate stubs lock clean
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 ifeq ($(shell uname -s),Linux)
 demo: $(VENV)/has-data ## Start a server and show what it does
@@ -27,11 +24,14 @@ endif
 doctor: $(VENV)/has-data ## Try each protection on this host
 	@$(BIN)/executor doctor $(ARGS)
 
-test: $(VENV)/has-test ## Run the tests against a real jail
-	$(BIN)/python -m pytest $(addprefix --ignore=,$(FULL_TESTS)) $(ARGS)
+test: $(VENV)/has-test ## Run the tests that any user can run, against a real jail
+	$(BIN)/python -m pytest --only=unmarked $(ARGS)
 
-test-full: test $(VENV)/has-dev ## Also test frameworks, replicas, the image and every kind of host
-	PATH="$(abspath .cache/tools/bin):$$PATH" $(BIN)/python -m pytest $(FULL_TESTS) $(ARGS)
+# tests/conftest.py lists the markers. ARGS="-m haproxy" picks by them.
+test-marked: $(VENV)/has-dev ## Run the tests that need more: root, QEMU, Podman, frameworks...
+	PATH="$(abspath .cache/tools/bin):$$PATH" $(BIN)/python -m pytest --only=marked $(ARGS)
+
+test-full: test test-marked ## Run both
 
 soak: $(VENV)/has-test ## Send 20,000 mixed calls while killing processes, and look for leaks
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -39,15 +39,21 @@ soak: $(VENV)/has-test ## Send 20,000 mixed calls while killing processes, and l
 bench: $(VENV)/has-test ## Measure beside a new nsjail for each call, and beside Jupyter
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-lint: $(VENV)/has-dev $(STUB_TOOLS)/ready ## Check style, types, imports, the proto and its stubs
+lint: $(VENV)/has-dev $(STUB_TOOLS)/ready ## Check style, types, imports, the proto and generated files
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/unasync_client.py --check
+	$(BIN)/python scripts/seccomp_profile.py --check
 	$(BIN)/buf lint proto
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) --no-print-directory stubs STUBS_OUT=build/stubs
 	diff --exclude __init__.py --exclude __pycache__ build/stubs/executor/v1 executor/v1
+
+generate: $(VENV)/has-dev stubs ## Generate the stubs, the sync client and the seccomp profile
+	$(BIN)/python scripts/unasync_client.py
+	$(BIN)/python scripts/seccomp_profile.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
@@ -65,14 +71,14 @@ $(STUB_TOOLS)/ready:
 	$(STUB_TOOLS)/bin/python -m pip install --quiet grpcio-tools==1.71.2 mypy-protobuf==3.6.0
 	@touch $@
 
-stubs: $(STUB_TOOLS)/ready ## Generate executor/v1 from the proto
+stubs: $(STUB_TOOLS)/ready
 	PATH="$(abspath $(STUB_TOOLS))/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
 		--python_out=$(STUBS_OUT) --grpc_python_out=$(STUBS_OUT) \
 		--mypy_out=quiet:$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
 		proto/executor/v1/executor.proto
 
-lock: ## Pin every dependency in requirements.lock (needs uv)
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
+lock: ## Pin every dependency in requirements.lock
+	PATH="$(abspath $(BIN)):$$PATH" uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--no-header --output-file requirements.lock pyproject.toml
 
 clean: ## Remove the environment and all that was built

@@ -1,3 +1,4 @@
+import ast
 import os
 
 import pytest
@@ -5,15 +6,68 @@ import pytest
 from executor import Client
 from tests.support import Server, start_server
 
+# A test is marked with what it needs beyond an ordinary user and the extras `data` and `test`.
+NEEDS = {
+    "conda": "micromamba, and conda-forge",
+    "containers": "Podman or Compose",
+    "frameworks": "the agent frameworks of the extra `dev`",
+    "grpcurl": "grpcurl",
+    "haproxy": "HAProxy",
+    "kubernetes": "kustomize and an API server",
+    "node": "Node and npm",
+    "protocols": "other products' SDKs",
+    "proxies": "nginx or Envoy",
+    "qemu": "QEMU",
+    "root": "root",
+    "s3": "an S3 server",
+    "slow": "more time than `make test` has",
+    "toolchains": "compilers, and the runtimes of other languages",
+}
+
 
 def pytest_addoption(parser):
+    parser.addoption("--only", choices=["marked", "unmarked"], help="tests with needs, or without")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_configure(config):
+    for name, need in NEEDS.items():
+        config.addinivalue_line("markers", f"{name}: needs {need}")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is marked as a whole is not imported, since its imports may be what it needs."""
+    if config.getoption("--only") == "unmarked" and collection_path.match("test_*.py"):
+        for statement in ast.parse(collection_path.read_bytes()).body:
+            match statement:
+                case ast.Assign([ast.Name("pytestmark")], marks):
+                    if any(getattr(node, "attr", None) in NEEDS for node in ast.walk(marks)):
+                        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if only := config.getoption("--only"):
+        kinds = {"marked": [], "unmarked": []}
+        for item in items:
+            marked = any(mark.name in NEEDS for mark in item.iter_markers())
+            kinds["marked" if marked else "unmarked"].append(item)
+        items[:] = kinds.pop(only)
+        config.hook.pytest_deselected(items=kinds.popitem()[1])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _judge_skip((yield), collector.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    return _judge_skip((yield), item.config)
+
+
+def _judge_skip(report, config):
+    if report.skipped and config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
 

@@ -3,8 +3,12 @@
 import sys
 from importlib.metadata import version
 
+import pytest
+
 from tests.deploy.debian import debootstrap
 from tests.deploy.programs import ROOT, attempt, run
+
+pytestmark = [pytest.mark.qemu, pytest.mark.root]
 
 
 def test_the_arm64_nsjail_compiles_the_policy(tmp_path):

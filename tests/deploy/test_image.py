@@ -14,7 +14,10 @@ from tests.deploy import podman
 from tests.deploy.programs import ROOT, attempt, free_port, run
 
 # The first test to ask for the image waits for its build.
-pytestmark = [pytest.mark.usefixtures("image"), pytest.mark.timeout(1200)]
+pytestmark = [
+    *(pytest.mark.containers, pytest.mark.root),
+    *(pytest.mark.usefixtures("image"), pytest.mark.timeout(1200)),
+]
 
 TOKEN = secrets.token_hex()
 WATCHDOG = "deploy/compose.watchdog.yaml"
@@ -85,7 +88,8 @@ def test_runs_fibonacci_and_stops_a_memory_hog_without_privilege(overrides, enfo
 def test_passes_the_api_tests():
     with serving() as (_, address):
         env = {"EXECUTOR_TEST_ADDRESS": address, "EXECUTOR_TOKEN": TOKEN}
-        assert " passed" in run(sys.executable, "-m", "pytest", "--quiet", "tests/api", env=env)
+        command = (sys.executable, "-m", "pytest", "--quiet", "--only=unmarked", "tests/api")
+        assert " passed" in run(*command, env=env)
 
 
 def test_stops_cleanly_as_pid_1():

@@ -10,6 +10,8 @@ from tests.deploy.cluster import start_cluster
 from tests.deploy.manifests import KUBERNETES, build, container, environment, find, pod_template
 from tests.deploy.programs import DEPLOY
 
+pytestmark = pytest.mark.kubernetes
+
 WORKLOADS = ["doctor", "service", "sidecar"]
 COMPONENTS = [(), ("no-apparmor",), ("watchdog",), ("no-apparmor", "watchdog")]
 

@@ -10,7 +10,10 @@ from executor import AuthenticationError, Client, Limits, Status
 from tests.deploy import manifests, podman
 from tests.deploy.programs import DEPLOY, free_port, wait_until
 
-pytestmark = [pytest.mark.usefixtures("image"), pytest.mark.timeout(1200)]
+pytestmark = [
+    *(pytest.mark.containers, pytest.mark.root, pytest.mark.kubernetes),
+    *(pytest.mark.usefixtures("image"), pytest.mark.timeout(1200)),
+]
 
 EVERY_HOST = pytest.mark.parametrize("components", [(), ("watchdog",)], ids=["", "watchdog"])
 

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.deploy.programs import DEPLOY, ROOT, run
 
 PROFILES = DEPLOY / "profiles"
@@ -36,6 +38,7 @@ def test_seccomp_allows_the_jails_calls_and_only_these_besides():
     assert container - jail == {"openat2", "pivot_root", "seccomp", "setgroups", "sethostname"}
 
 
+@pytest.mark.containers
 def test_apparmor_compiles(tmp_path):
     compiled = tmp_path / "compiled"
     run("apparmor_parser", "--skip-cache", f"--ofile={compiled}", PROFILES / "apparmor")

@@ -8,6 +8,8 @@ import pytest
 from tests.hosts.ordinary import AS_USER
 from tests.support import failed_start, serve_command, start_server
 
+pytestmark = pytest.mark.root
+
 
 def after(script, *namespaces):
     return ["unshare", *namespaces, "sh", "-c", f'{script} && exec "$@"', "sh"]

@@ -11,7 +11,7 @@ from executor.sandbox.host import machine
 from tests.hosts import ordinary, vm
 from tests.support import PATIENCE, ROOT
 
-pytestmark = pytest.mark.timeout(2400)
+pytestmark = [pytest.mark.root, pytest.mark.timeout(2400)]
 # The remedy that the server prints.
 SCOPE = "systemd-run --quiet --scope -p Delegate=yes"
 # An emulated machine leaves out what would start yet another server or import the data libraries.
@@ -27,7 +27,8 @@ def pytest_command(enforcement, *paths, patience, wrapper=""):
         *("env", f"EXECUTOR_TEST_ENFORCEMENT={enforcement}", f"EXECUTOR_TEST_WRAPPER={wrapper}"),
         *(f"EXECUTOR_TEST_PATIENCE={patience * PATIENCE}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"),
         *(sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-p", "no:cacheprovider"),
-        *("--quiet", "--color=no", "--tb=short", f"--timeout={300 * patience}", *paths),
+        *("--quiet", "--color=no", "--tb=short", f"--timeout={300 * patience}"),
+        *("--only=unmarked", *paths),
     ]
 
 
@@ -70,22 +71,26 @@ def test_cgroup_v1_as_root(tmp_path):
             assert_all_passed(pytest_in(guest, *arguments))
 
 
+@pytest.mark.qemu
 def test_processor_that_is_too_old(tmp_path):
     with vm.boot(tmp_path, cpu="qemu64") as guest:
         script = '"$0" -m executor serve --preload none; test $? = 1'
         assert "needs an x86-64-v2 processor" in guest.run("sh", "-c", script, sys.executable)
 
 
+@pytest.mark.qemu
 def test_cgroup_v2_as_root(guest):
     assert_all_passed(pytest_in(guest, "CGROUP_V2", *EMULATED, wrapper=SCOPE))
 
 
+@pytest.mark.qemu
 def test_cgroup_v2_delegated_to_a_user(guest):
     wrapper = f"{SCOPE} --user"
     output = pytest_in(guest, "CGROUP_V2", *EMULATED, prefix=vm.AS_USER, wrapper=wrapper)
     assert_all_passed(output)
 
 
+@pytest.mark.qemu
 def test_what_needs_a_machine_to_change(guest):
     paths = ("tests/hosts/inside/cgroup_v2.py", "tests/hosts/inside/apparmor.py")
     assert_all_passed(pytest_in(guest, "CGROUP_V2", *paths))

@@ -5,10 +5,13 @@ import re
 import subprocess
 
 import grpc
+import pytest
 
 from tests.replicas.fleet import start_replica, start_waiting
 from tests.server.callers import ALICE, TOKENS, free_address, scrape
 from tests.support import MIB, ROOT, Api, ApiSession, refusal, wait_until
+
+pytestmark = pytest.mark.haproxy
 
 
 @contextlib.contextmanager

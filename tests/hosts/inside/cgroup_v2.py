@@ -78,7 +78,7 @@ def test_server_that_shares_its_cgroup_moves_nobody(delegated):
 
 
 def test_first_process_of_a_container_waits_for_a_probe_to_leave(delegated):
-    code = "from executor.sandbox.cgroups import Cgroups; print(flush=True)\n"
+    code = "from executor.sandbox.meters.cgroups import Cgroups; print(flush=True)\n"
     code += "print(Cgroups(1 << 30, 64).kind)"
     command = ["unshare", "--pid", "--fork", "--mount-proc", *joining(delegated), sys.executable]
     with bystander(delegated):
