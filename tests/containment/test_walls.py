@@ -17,15 +17,34 @@ from tests.support import ROOT, failed_start, files, refusal, start_server, with
 RISKY = [
     *("io_uring_setup", "bpf", "perf_event_open", "userfaultfd", "add_key", "keyctl", "ptrace"),
     *("request_key", "process_vm_readv", "pidfd_getfd", "kcmp", "clone3", "fsopen", "open_tree"),
-    *("move_mount", "pivot_root", "chroot", "init_module", "kexec_load", "open_by_handle_at"),
-    *("splice", "vmsplice", "sendfile", "syslog", "personality", "mbind", "seccomp", "quotactl"),
-    *("inotify_init1", "fanotify_init", "io_setup", "mq_open", "msgget", "sync", "setxattr"),
+    *("move_mount", "pivot_root", "init_module", "kexec_load", "open_by_handle_at"),
+    *("vmsplice", "syslog", "personality", "mbind", "seccomp", "quotactl"),
+    *("inotify_init1", "fanotify_init", "io_setup", "mq_open", "msgget"),
 ]
 
 
 def test_risky_calls_do_not_exist(api):
     answers = api.value(f"{SYSCALL}\n{{name: call(name, -1, 0, 0, 0, 0) for name in {RISKY}}}")
-    assert answers == dict.fromkeys(RISKY, errno.ENOSYS) | {"setxattr": errno.EOPNOTSUPP}
+    assert answers == dict.fromkeys(RISKY, errno.ENOSYS)
+
+
+def test_denied_calls_answer_as_programs_expect(api):
+    # If they got through, the kernel would say EBADF or EFAULT.
+    expected = dict.fromkeys(["splice", "tee", "sendfile"], errno.EINVAL)
+    expected |= {"setxattr": errno.EOPNOTSUPP, "syncfs": 0, "sync_file_range": 0, "ioprio_set": 0}
+    expected |= dict.fromkeys(["chroot", "sched_setscheduler", "sched_setattr"], errno.EPERM)
+    code = f"{{name: call(name, -1, 0, 1, 1, 1, 0) for name in {list(expected)}}}"
+    assert api.value(f"{SYSCALL}\n{code}") == expected
+
+
+def test_the_core_limit_stays_by_the_older_call_too(api):
+    code = f"""{SYSCALL}
+import resource
+zeros = (ctypes.c_ulong * 2)()
+before = resource.getrlimit(resource.RLIMIT_CORE)
+call('setrlimit', 4, ctypes.addressof(zeros)), resource.getrlimit(resource.RLIMIT_CORE) == before
+"""
+    assert api.value(code) == (0, True)
 
 
 def test_calls_of_another_abi_do_not_get_through(api):

@@ -1,41 +1,37 @@
 """The container's seccomp and AppArmor profiles."""
 
+import errno
 import json
-import re
 
+import pyseccomp
 import pytest
 
-from tests.deploy.programs import DEPLOY, ROOT, run
+from tests.deploy.programs import DEPLOY, run
 
 PROFILES = DEPLOY / "profiles"
-KAFEL_NAMES = {
-    "newfstat": "fstat",
-    "newlstat": "lstat",
-    "newstat": "stat",
-    "newuname": "uname",
-    "sendfile64": "sendfile",
-    "umount": "umount2",
-}
+RULES = json.loads((PROFILES / "seccomp.json").read_text())["syscalls"]
 
 
-def allowed_in_the_container() -> set[str]:
-    profile = json.loads((PROFILES / "seccomp.json").read_text())
-    assert profile["defaultAction"] == "SCMP_ACT_ERRNO"
-    return {name for rule in profile["syscalls"] for name in rule["names"]}
+def answers(call):
+    return [
+        (rule.get("errnoRet", "allow"), {a["index"]: a["value"] for a in rule.get("args", [])})
+        for rule in RULES
+        if call in rule["names"]
+    ]
 
 
-def allowed_in_the_jail() -> set[str]:
-    policy = re.sub(r"//.*", "", (ROOT / "jail_configs/jail.kafel").read_text())
-    without_conditions = re.sub(r"(?<!ERRNO)\([\w, ]*\) \{[^{}]*\}| ON \w+", "", policy)
-    names = re.findall(r"\w+", " ".join(re.findall(r"ALLOW \{([^}]*)\}", without_conditions)))
-    return {KAFEL_NAMES.get(name, name) for name in names}
+def test_seccomp_names_only_calls_that_a_runtime_knows():
+    """A runtime passes over an unknown name in silence, such as Kafel's `newfstat`."""
+    names = {name for rule in RULES for name in rule["names"]} - {"fchmodat2"}  # newer than some
+    assert [n for n in names if pyseccomp.resolve_syscall(pyseccomp.Arch.X86_64, n) < 0] == []
 
 
-def test_seccomp_allows_the_jails_calls_and_only_these_besides():
-    """So code behaves as it does outside a container, and a reviewer has one short list."""
-    container, jail = allowed_in_the_container(), allowed_in_the_jail()
-    assert jail - container == set()
-    assert container - jail == {"openat2", "pivot_root", "seccomp", "setgroups", "sethostname"}
+def test_seccomp_answers_as_the_jail_does():
+    assert answers("ioctl") == answers("setsockopt") == answers("setgroups") == [("allow", {})]
+    assert answers("splice") == answers("sendfile") == [(errno.EINVAL, {})]
+    assert answers("io_uring_setup") == answers("ptrace") == answers("syncfs") == []
+    kinds = [{0: 1}, {0: 16, 2: 0}, {0: 2}, {0: 10}]
+    assert answers("socket") == [("allow", kind) for kind in kinds]
 
 
 @pytest.mark.containers

@@ -17,9 +17,13 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 _ETC = (
     *("alternatives", "fonts", "ld.so.cache", "mime.types", "os-release"),
     *("protocols", "services", "ssl/certs"),
+    # Not the whole folders: JMX's passwords and R's site files lie there too.
+    *("java-*/security", "java-*/logging.properties", "R/Renviron", "R/ldpaths"),
 )
 # Not the whole prefix, which may be a project's folder or hold a pip.conf with a password.
 _IN_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg")
+# What conda's libraries read there in place of /usr/share and /etc.
+_IN_CONDA = ("etc/fonts", "fonts", "share", "ssl/cacert.pem", "ssl/cert.pem")
 _RESERVED = ("/dev", "/proc", "/.executor")
 _QUESTION = """
 import importlib.util, json, platform, sys
@@ -70,7 +74,7 @@ def inspect(python: Path, extra_mounts: list[str]) -> Environment:
     if python.is_dir():
         python /= "bin/python"
     try:
-        command = [os.path.abspath(python), "-I", "-c", _QUESTION]
+        command = [os.path.abspath(python), "-I", "-B", "-c", _QUESTION]
         answer = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
         usable, version, executable, prefixes, import_path = json.loads(answer)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -88,8 +92,10 @@ def inspect(python: Path, extra_mounts: list[str]) -> Environment:
         if os.path.exists(path)
     ]
     prefixes += map(os.path.realpath, list(prefixes))
-    wanted = [f"/etc/{name}" for name in _ETC]
-    wanted += [os.path.join(prefix, part) for prefix in prefixes for part in _IN_PREFIX]
+    wanted = [str(path) for pattern in _ETC for path in sorted(Path("/etc").glob(pattern))]
+    for prefix in prefixes:
+        is_conda = os.path.isdir(os.path.join(prefix, "conda-meta"))
+        wanted += [os.path.join(prefix, part) for part in _IN_PREFIX + _IN_CONDA * is_conda]
     for path in filter(os.path.exists, wanted):
         _add(mounts, Mount(path, _without_alias(path)))
     for link in _links_from(executable):
