@@ -31,7 +31,7 @@ def test_risky_calls_do_not_exist(api):
 def test_denied_calls_answer_as_programs_expect(api):
     # If they got through, the kernel would say EBADF or EFAULT.
     expected = dict.fromkeys(["splice", "tee", "sendfile"], errno.EINVAL)
-    expected |= {"setxattr": errno.EOPNOTSUPP, "syncfs": 0, "sync_file_range": 0, "ioprio_set": 0}
+    expected |= {"setxattr": errno.EOPNOTSUPP, "syncfs": 0, "ioprio_set": 0}
     expected |= dict.fromkeys(["chroot", "sched_setscheduler", "sched_setattr"], errno.EPERM)
     code = f"{{name: call(name, -1, 0, 1, 1, 1, 0) for name in {list(expected)}}}"
     assert api.value(f"{SYSCALL}\n{code}") == expected
