@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUB_TOOLS := .cache/stub-tools
 STUBS_OUT ?= .
+# On cgroup v2 the server needs a cgroup to itself, which systemd can give.
+IN_OWN_CGROUP = $$($(BIN)/python -c 'from executor.client import local; print(*local.in_own_cgroup())')
 
 .PHONY: help demo run doctor test test-marked test-full soak bench lint generate stubs lock clean
 
@@ -15,14 +17,14 @@ demo: $(VENV)/has-data ## Start a server and show what it does
 	@$(BIN)/python examples/demo.py
 
 run: $(VENV)/has-data ## Serve on 127.0.0.1:50051 (flags go in ARGS)
-	$(BIN)/executor serve $(ARGS)
+	@$(IN_OWN_CGROUP) $(BIN)/executor serve $(ARGS)
 else
 demo: container-demo
 run: container-run
 endif
 
 doctor: $(VENV)/has-data ## Try each protection on this host
-	@$(BIN)/executor doctor $(ARGS)
+	@$(IN_OWN_CGROUP) $(BIN)/executor doctor $(ARGS)
 
 test: $(VENV)/has-test ## Run the tests that any user can run, against a real jail
 	$(BIN)/python -m pytest --only=unmarked $(ARGS)

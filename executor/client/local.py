@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ class LocalServer:
             # -P: a module in the working directory, perhaps saved from a sandbox, must not run.
             command = [sys.executable, "-P", "-m", "executor", "serve", *_flags(settings)]
             self.process = subprocess.Popen(
-                [*command, "--listen", self.address, "--stop-with-stdin"],
+                [*in_own_cgroup(), *command, "--listen", self.address, "--stop-with-stdin"],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -90,6 +91,26 @@ class LocalServer:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+
+
+def in_own_cgroup() -> list[str]:
+    """What to put before a server's command, so that systemd gives it a cgroup to divide.
+
+    Empty where it cannot. systemd-run becomes the command, so the pid and the pipes stay.
+    """
+    program = shutil.which("systemd-run")
+    needed = ("/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers")  # systemd, on cgroup v2
+    if not program or not all(map(os.path.exists, needed)):
+        return []
+    scope = [program, "--user" if os.geteuid() else "--system", "--scope", "--quiet", "--collect"]
+    scope += ["--no-ask-password", "--description=nsjail-executor", "--property=Delegate=yes"]
+    # A $ in a path stays as it is. Before version 254 there is no such option, and no need for it.
+    for prefix in ([*scope, "--expand-environment=no"], scope):
+        with suppress(OSError, subprocess.SubprocessError):
+            probe = [*prefix, "/bin/sh", "-c", ":"]
+            subprocess.run(probe, input=b"", capture_output=True, check=True, timeout=10)
+            return prefix
+    return []
 
 
 @contextmanager

@@ -12,7 +12,8 @@ import pytest
 
 from executor.v1 import executor_pb2 as pb
 from tests.hosts.ordinary import SETPRIV, USER
-from tests.support import start_server, wait_until
+from tests.hosts.vm import AS_USER
+from tests.support import ROOT, start_server, wait_until
 
 TOP = Path("/sys/fs/cgroup")
 
@@ -75,6 +76,35 @@ def test_server_that_shares_its_cgroup_moves_nobody(delegated):
             assert warning["cause"] == f"the server shares {delegated} with other processes"
             assert cgroup_of(other.pid) == cgroup_of(server.process.pid) == delegated
         assert state(delegated) == before
+
+
+LOCAL = """
+from executor import Client
+from executor.client import local
+local.START_SECONDS = 600
+with Client.local(preload="none", mount=["/etc/hostname:/${NAME}"]) as client:
+    print(client.info().enforcement, client.run("import os; '${NAME}' in os.listdir('/')").result)
+"""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "enforcement"),
+    [(AS_USER, "cgroup_v2"), ([], "cgroup_v2"), (SETPRIV, "watchdog")],
+    ids=["user", "root", "user without a login"],
+)
+def test_private_server_takes_a_cgroup_where_systemd_gives_one(prefix, enforcement):
+    ended = subprocess.run([*prefix, sys.executable, "-c", LOCAL], capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == (f"{enforcement} True\n", "")
+
+
+def test_make_run_takes_a_cgroup():
+    make = ["make", "run", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/has-data"]
+    make.append("ARGS=--preload none --listen 127.0.0.1:0 --stop-with-stdin")
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*AS_USER, *make], cwd=ROOT, **pipes) as server:
+        said = next(line for line in server.stderr if "limits are held" in line)
+        server.communicate()
+    assert "cgroup_v2" in said
 
 
 def test_first_process_of_a_container_waits_for_a_probe_to_leave(delegated):
