@@ -61,6 +61,7 @@ def draw(
         lines.append('mount { src: "/dev/full" dst: "/dev/zero" is_bind: true }')
     for mount in environment.mounts:
         kind = "is_symlink: true" if mount.is_link else "is_bind: true nosuid: true nodev: true"
+        kind += " mandatory: false" * mount.is_optional
         lines.append(
             f"mount {{ src: {_quoted(mount.source)} dst: {_quoted(mount.target)} {kind} }}"
         )
@@ -70,7 +71,7 @@ def draw(
         nsjail_config="\n".join(lines),
         python=environment.python,
         seal_config={
-            "mounts": [mount.target for mount in environment.mounts if not mount.is_link],
+            "mounts": [m.target for m in environment.mounts if not (m.is_link or m.is_optional)],
             "seccomp_filter": second_filter.hex(),
             "own_proc": own_proc,
         },

@@ -41,6 +41,8 @@ class Mount:
     source: str
     target: str
     is_link: bool = False
+    # Left out if the source has gone. It has no mounts beneath it.
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +15,7 @@ from executor.sandbox.meters.watchdog import Watchdog
 from executor.sandbox.pool import Pool
 from executor.v1 import executor_pb2 as pb
 
-from . import blueprint, diagnosis
+from . import blueprint, bytecode, diagnosis
 from .installation import Environment
 from .users import Users
 
@@ -75,8 +75,10 @@ async def prepare(
         else:
             _log.info("limits are held by the kernel", extra={"enforcement": kind})
         users = Users()
+        # Only now: on cgroup v2 the server had to be alone until it had made its tree.
+        cache = stack.enter_context(bytecode.cache(environment))
         drawn = blueprint.draw(
-            environment,
+            replace(environment, mounts=[*environment.mounts, *cache]),
             users,
             nsjail=nsjail,
             configs=configs,
