@@ -80,8 +80,8 @@ stubs: $(STUB_TOOLS)/ready
 		proto/executor/v1/executor.proto
 
 lock: ## Pin every dependency in requirements.lock
-	PATH="$(abspath $(BIN)):$$PATH" uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
-		--no-header --output-file requirements.lock pyproject.toml
+	PATH="$(abspath $(BIN)):$$PATH" uv --system-certs pip compile --quiet --universal \
+		--python-version 3.11 --all-extras --no-annotate --no-header --output-file requirements.lock pyproject.toml
 
 clean: ## Remove the environment and all that was built
 	rm -rf $(VENV) .cache build dist
