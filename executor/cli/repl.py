@@ -15,8 +15,8 @@ import click
 from executor.cli import options, prompt, terminal, transfers
 from executor.cli.connection import Connection, connection_options
 from executor.client import ExecutorError, Limits, Session, SessionNotFoundError
+from executor.client.files.saving import save
 from executor.client.request import RunOptions
-from executor.client.saving import save
 
 HELP = """\
 Type Python. `!command` runs a shell command. Ctrl-C stops the code and keeps its variables.

@@ -14,8 +14,8 @@ import click
 from executor.cli import options, terminal, transfers
 from executor.cli.connection import FILE, Connection, Failure, connection_options
 from executor.client import Limits, Result, Session
+from executor.client.files.saving import place
 from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
-from executor.client.saving import place
 
 
 @click.command("run")

@@ -9,8 +9,8 @@ import click
 
 from executor.cli.terminal import note, printable
 from executor.client import Session
-from executor.client.saving import place
-from executor.client.transfer import Progress
+from executor.client.files.saving import place
+from executor.client.files.transfer import Progress
 
 # Below this a bar would only flicker.
 LONG_BYTES = 4 << 20

@@ -1,7 +1,10 @@
 """The Python clients. They run on any platform and import nothing of the server."""
 
-from executor.client.async_client import AsyncClient as AsyncClient
-from executor.client.async_client import AsyncSession as AsyncSession
+from executor.client.aio.client import AsyncClient as AsyncClient
+from executor.client.aio.client import AsyncSession as AsyncSession
+from executor.client.aio.tool import AsyncCodeTool as AsyncCodeTool
+from executor.client.aio.tool import CodeTool as CodeTool
+from executor.client.aio.tool import Reply as Reply
 from executor.client.endpoint import TLS as TLS
 from executor.client.errors import AuthenticationError as AuthenticationError
 from executor.client.errors import BadRequestError as BadRequestError
@@ -23,8 +26,5 @@ from executor.client.result import Display as Display
 from executor.client.result import File as File
 from executor.client.result import Result as Result
 from executor.client.result import Status as Status
-from executor.client.sync_client import Client as Client
-from executor.client.sync_client import Session as Session
-from executor.client.tool import AsyncCodeTool as AsyncCodeTool
-from executor.client.tool import CodeTool as CodeTool
-from executor.client.tool import Reply as Reply
+from executor.client.sync.client import Client as Client
+from executor.client.sync.client import Session as Session

@@ -7,8 +7,8 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from executor.client.files.transfer import LocalPath
 from executor.client.request import MAX_MESSAGE_BYTES
-from executor.client.transfer import LocalPath
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 # For calls that run no code and move no file. Executions are bounded by the server's limits.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from executor.client.errors import BadRequestError
+from executor.client.files.transfer import LocalPath, Source, opened
 from executor.client.limits import Limits, duration
-from executor.client.transfer import LocalPath, Source, opened
 from executor.v1 import executor_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20

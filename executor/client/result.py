@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from executor.client import saving
+from executor.client.files import saving
+from executor.client.files.transfer import LocalPath
 from executor.client.limits import seconds
-from executor.client.transfer import LocalPath
 from executor.v1 import executor_pb2 as pb
 
 _IMAGE_SUFFIXES = {

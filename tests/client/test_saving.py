@@ -1,6 +1,6 @@
 import pytest
 
-from executor.client.saving import save
+from executor.client.files.saving import save
 
 
 def files_in(folder):

@@ -217,6 +217,6 @@ def test_parallel_threads_run_in_order(client):
 def test_importing_the_package_loads_no_framework():
     code = "import sys; from executor import *; import executor.cli.mcp; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "executor.client.tool" in modules
+    assert "executor.client.aio.tool" in modules
     frameworks = "agents deepagents langchain langchain_core mcp mistralai pydantic_ai smolagents"
     assert not set(frameworks.split()) & set(modules)

@@ -11,7 +11,8 @@ from urllib.parse import quote
 from mcp import types
 from pydantic import BaseModel, ConfigDict, Field
 
-from executor.client import AsyncCodeTool, AsyncSession, BadRequestError, saving
+from executor.client import AsyncCodeTool, AsyncSession, BadRequestError
+from executor.client.files import saving
 from executor.client.tool_text import CODE_DESCRIPTION
 
 # What one reply may carry of images or of a file. It all lands in a model's context.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from executor.client.transfer import Download, LocalPath
+from executor.client.files.transfer import Download, LocalPath
 
 # Control characters, and what Windows reads as a separator, a drive, a stream or a wildcard.
 _UNSAFE = re.compile(

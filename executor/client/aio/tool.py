@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from executor.client import tool_text
-from executor.client.async_client import AsyncClient, AsyncSession
+from executor.client.aio.client import AsyncClient, AsyncSession
 from executor.client.errors import (
     BadRequestError,
     ExecutorError,
     SandboxLostError,
     SessionNotFoundError,
 )
+from executor.client.files.transfer import Source, opened
 from executor.client.limits import Limits
 from executor.client.request import Files, named_sources
 from executor.client.result import File, Result
-from executor.client.sync_client import Client, Session
+from executor.client.sync.client import Client, Session
 from executor.client.tool_text import Arguments
-from executor.client.transfer import Source, opened
 
 T = TypeVar("T")
 

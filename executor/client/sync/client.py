@@ -11,12 +11,12 @@ import grpc
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
 from executor.client.errors import ExecutorError, SessionNotFoundError
 from executor.client.events import Event, EventReader
+from executor.client.files.transfer import Destination, Download, Progress, Source, Upload
 from executor.client.limits import Limits, ServerInfo
 from executor.client.local import LocalServer
 from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
 from executor.client.result import File, Result
 from executor.client.retry import DEFAULT_RETRY_FOR, PARTING_SECONDS, Retry
-from executor.client.transfer import Destination, Download, Progress, Source, Upload
 from executor.v1 import executor_pb2 as pb
 from executor.v1.executor_pb2_grpc import ExecutorServiceStub
 

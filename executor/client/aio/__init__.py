@@ -1,0 +1,1 @@
+"""The asyncio client and tool: the source from which `executor.client.sync` is generated."""

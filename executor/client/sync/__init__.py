@@ -1,0 +1,1 @@
+"""The blocking client and tool. All but runtime.py is generated from `executor.client.aio`."""
