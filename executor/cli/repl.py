@@ -78,7 +78,7 @@ class _Repl:
                 return
             try:
                 if text.startswith(":"):
-                    self._obey(text)
+                    self._run_command(text)
                 elif text:
                     self._run(cell)
             except (SessionNotFoundError, BrokenPipeError):
@@ -89,7 +89,7 @@ class _Repl:
             except KeyboardInterrupt:
                 terminal.note("interrupted")
 
-    def _obey(self, line: str) -> None:
+    def _run_command(self, line: str) -> None:
         # A backslash is a separator on Windows, not an escape.
         match shlex.split(line.replace("\\", "/") if os.name == "nt" else line):
             case [":upload", file, *path] if len(path) <= 1:
@@ -106,9 +106,9 @@ class _Repl:
     def _run(self, code: str) -> None:
         with self._interruptible(), closing(self.session.stream(code, **self.each_call)) as events:
             result = terminal.show(events, end_line=sys.stdout.isatty())
-        for image in result.images:
-            # Never overwritten, since each cell calls its first image plot-1.
-            terminal.note(f"saved {save(self.output_dir, image.path, image.content or b'')}")
+        for shown in result.images + result.charts:
+            # Never overwritten, since each cell counts its images and charts from 1.
+            terminal.note(f"saved {save(self.output_dir, shown)}")
         for file in result.files:
             terminal.note(f"wrote {file.path} ({file.size_bytes:,} bytes); :download fetches it")
 

@@ -13,8 +13,7 @@ import click
 
 from executor.cli import options, terminal, transfers
 from executor.cli.connection import FILE, Connection, Failure, connection_options
-from executor.client import Limits, Result, Session
-from executor.client.files.saving import place
+from executor.client import Limits
 from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
 
 
@@ -76,7 +75,7 @@ def command(
         else:
             with closing((session or client).stream(code, **call)) as events:
                 result = terminal.show(events, script=script)
-        _save(result, session, output_dir, overwrite=overwrite)
+        transfers.save(result, session, output_dir, overwrite=overwrite)
     # A limit's status stands even if the code went on to exit with 0.
     sys.exit(result.exit_code or int(not result.ok))
 
@@ -101,19 +100,3 @@ def _piped_input() -> bytes:
         return sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
     finally:
         hint.cancel()
-
-
-def _save(result: Result, session: Session | None, folder: Path, *, overwrite: bool) -> None:
-    for path in result.save(folder, overwrite=overwrite):
-        terminal.note(f"saved {path}")
-    for file in result.files:
-        if file.content is not None:
-            continue
-        if session:
-            target = place(folder, file.path, overwrite=overwrite)
-            transfers.fetch(session, file.path, file.size_bytes, target, overwrite=overwrite)
-        else:
-            terminal.note(
-                f"{file.path} ({file.size_bytes:,} bytes) did not fit into the response and is "
-                "not saved: run the code in a session (executor session --help)"
-            )

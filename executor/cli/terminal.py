@@ -13,6 +13,7 @@ _ENDINGS = {
     Status.MEMORY_LIMIT: "stopped at the memory limit (--memory)",
     Status.INTERRUPTED: "interrupted",
     Status.CRASHED: "the code crashed",
+    Status.UNKNOWN: "ended in a way that only a newer version of this command knows",
 }
 
 
@@ -52,7 +53,7 @@ def show(events: Iterable[Event], *, script: bool = False, end_line: bool = Fals
     elif event.truncated and all(file.content is not None for file in event.files):
         streams.end_line()
         note("some output was left out to stay within a limit (--max-output)")
-    if end_line or event.state_lost or event.files or event.images:
+    if end_line or event.state_lost or event.files or event.displays:
         streams.end_line()
     if event.state_lost:
         note("the interpreter was replaced: variables are gone, files are still there")

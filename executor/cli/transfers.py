@@ -8,8 +8,9 @@ from pathlib import Path
 import click
 
 from executor.cli.terminal import note, printable
-from executor.client import Session
-from executor.client.files.saving import place
+from executor.client import File, FilesNotSavedError, Result, Session
+from executor.client.files.file import stored_path
+from executor.client.files.saving import place, save_all
 from executor.client.files.transfer import Progress
 
 # Below this a bar would only flicker.
@@ -24,16 +25,34 @@ def upload(session: Session, file: Path, path: str) -> None:
 
 def download(session: Session, path: str, folder: Path, *, overwrite: bool) -> None:
     """Save a workspace file in `folder` under its last name, as `cp` would."""
-    relative = path.removeprefix("/workspace/").removeprefix("/mnt/data/").removeprefix("./")
+    relative = stored_path(path)
     size = next((file.size_bytes for file in session.list_files() if file.path == relative), 0)
     target = place(folder, path.rpartition("/")[2], overwrite=overwrite)
-    fetch(session, path, size, target, overwrite=overwrite)
+    _download(session, path, size, target, overwrite)
+    note(f"saved {target}")
 
 
-def fetch(session: Session, path: str, size: int, target: Path, *, overwrite: bool) -> None:
+def save(result: Result, session: Session | None, folder: Path, *, overwrite: bool) -> None:
+    """As `Result.save`. A file that cannot be had gets a note: the exit code is the code's."""
+
+    def fetch(file: File, target: Path, overwrite: bool) -> None:
+        assert session
+        _download(session, file.path, file.size_bytes, target, overwrite)
+
+    shown, failure = result.images + result.charts, None
+    try:
+        saved = save_all(folder, result.files, shown, overwrite=overwrite, fetch=session and fetch)
+    except FilesNotSavedError as error:
+        saved, failure = list(error.saved), error
+    for path in saved:
+        note(f"saved {path}")
+    if failure:
+        note(f"{failure}" if session else f"{failure} (executor session --help)")
+
+
+def _download(session: Session, path: str, size: int, target: Path, overwrite: bool) -> None:
     with _bar(f"Downloading {path}", size) as progress:
         session.download(path, target, overwrite=overwrite, progress=progress)
-    note(f"saved {target}")
 
 
 def print_files(session: Session) -> None:

@@ -7,7 +7,7 @@ import click
 
 from executor.cli import options, transfers
 from executor.cli.connection import FILE, Connection, connection_options
-from executor.client.request import named_sources
+from executor.client.files.file import named_sources
 
 
 @click.command("upload")

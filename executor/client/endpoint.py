@@ -7,7 +7,8 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from executor.client.files.transfer import LocalPath
+from executor.access.address import is_loopback
+from executor.client.files.file import LocalPath
 from executor.client.request import MAX_MESSAGE_BYTES
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -44,6 +45,7 @@ class Endpoint:
         token = (os.environ.get("EXECUTOR_TOKEN", "") if token is None else token).strip()
         if not (token.isascii() and token.isprintable()):
             raise ValueError("the token must be one line of printable ASCII")
+        self.token = token
         self.metadata = (("authorization", f"Bearer {token}"),) if token else None
 
         self._options: list[tuple[str, int | str]] = [
@@ -57,7 +59,7 @@ class Endpoint:
             # Otherwise a new client inherits the backoff of an earlier one.
             ("grpc.use_local_subchannel_pool", 1),
         ]
-        if self.address.startswith(("127.", "localhost:", "[::1]:")):
+        if is_loopback(self.address):
             # gRPC would send even these to $http_proxy.
             self._options.append(("grpc.enable_http_proxy", 0))
 

@@ -1,10 +1,14 @@
 """What the clients raise. Whatever the code itself does is a `Result`, never one of these."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import cast
 
 import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+
+from executor.api.reasons import Reason
 
 
 class ExecutorError(Exception):
@@ -19,49 +23,55 @@ class ExecutorError(Exception):
 class BadRequestError(ExecutorError, ValueError):
     """The request is invalid. The message names the field, and nothing ran."""
 
-    reason = "BAD_REQUEST"
+    reason = Reason.BAD_REQUEST.name
 
 
 class AuthenticationError(ExecutorError):
     """The token is missing or wrong."""
 
-    reason = "BAD_TOKEN"
+    reason = Reason.BAD_TOKEN.name
 
 
 class SessionNotFoundError(ExecutorError):
     """The session is unknown, closed, expired or lost."""
 
-    reason = "SESSION_NOT_FOUND"
+    reason = Reason.SESSION_NOT_FOUND.name
 
 
 class RemoteFileNotFoundError(ExecutorError):
     """The session's workspace has no regular file at that path."""
 
-    reason = "FILE_NOT_FOUND"
+    reason = Reason.FILE_NOT_FOUND.name
+
+
+class RemoteFileChangedError(ExecutorError):
+    """The file was written to during each attempt to download it, or since it was reported."""
+
+    reason = Reason.FILE_CHANGED.name
 
 
 class WorkspaceFullError(ExecutorError):
     """The files do not fit into the workspace."""
 
-    reason = "WORKSPACE_FULL"
+    reason = Reason.WORKSPACE_FULL.name
 
 
 class ServerBusyError(ExecutorError):
     """The server stayed full for as long as the client retried. Nothing ran."""
 
-    reason = "SERVER_BUSY"
+    reason = Reason.SERVER_BUSY.name
 
 
 class NotServingError(ExecutorError):
     """The server was starting or stopping for as long as the client retried. Nothing ran."""
 
-    reason = "NOT_SERVING"
+    reason = Reason.NOT_SERVING.name
 
 
 class SandboxLostError(ExecutorError):
     """The service failed under running code. The code may have run."""
 
-    reason = "SANDBOX_LOST"
+    reason = Reason.SANDBOX_LOST.name
 
 
 class ConnectionFailedError(ExecutorError, ConnectionError):
@@ -70,6 +80,15 @@ class ConnectionFailedError(ExecutorError, ConnectionError):
 
 class ServerStartError(ExecutorError):
     """A private server did not start. The message holds what it said."""
+
+
+class FilesNotSavedError(ExecutorError):
+    """`Result.save` could not get the content of some files. It has saved the rest."""
+
+    saved: Sequence[Path] = ()
+    """The local paths that were written."""
+    missing: Sequence[str] = ()
+    """The workspace paths of the files that were not."""
 
 
 _BY_REASON = {kind.reason: kind for kind in ExecutorError.__subclasses__() if kind.reason}
@@ -85,8 +104,10 @@ def translate(failure: grpc.RpcError, address: str) -> ExecutorError:
     for detail in status.details if status else ():
         detail.Unpack(info)
         detail.Unpack(hint)
-    if kind := _BY_REASON.get(info.reason):
-        error = kind(call.details())
+    if info.reason:
+        # A newer server may give a reason that has no class here.
+        error = _BY_REASON.get(info.reason, ExecutorError)(call.details())
+        error.reason = info.reason
         error.retry_after = hint.retry_delay.ToTimedelta().total_seconds()
         return error
     if call.code() in _NO_CONNECTION:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
+from executor.client.files.saving import Fetch
 from executor.client.result import Display, Result
 from executor.v1 import executor_pb2 as pb
 
@@ -33,12 +34,14 @@ Event = Started | Output | Display | Result
 class EventReader:
     """Turns one call's messages into events, and keeps count so that a broken stream can go on."""
 
-    def __init__(self, code: str) -> None:
+    def __init__(self, code: str, fetch: Fetch | None) -> None:
         self._code = code
+        self._fetch = fetch
         self._seen = Counter[str]()
         self.done = False
 
     def read(self, message: pb.ExecuteStreamResponse) -> Iterator[Event]:
+        """Yield nothing for a kind of event that only a newer server knows."""
         match kind := message.WhichOneof("event"):
             case "started":
                 self._seen[kind] += 1
@@ -52,12 +55,12 @@ class EventReader:
                 yield Display(dict(message.display.data))
             case "done":
                 self.done = True
-                yield Result(self._code, message.done)
+                yield Result(self._code, message.done, self._fetch)
 
     def catch_up(self, response: pb.ExecuteResponse) -> Iterator[Event]:
         """Yield what a broken stream missed, from the call's final response."""
         self.done = True
-        result = Result(self._code, response)
+        result = Result(self._code, response, self._fetch)
         if not self._seen["started"]:
             yield Started(result.id, result.created_at)
         # Once the middle of a text is dropped, a count no longer finds the place in it.

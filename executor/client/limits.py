@@ -69,18 +69,18 @@ class ServerInfo:
     default_limits: Limits
     max_limits: Limits
     enforcement: str
-    """What holds code to its limits: "cgroup_v2", "cgroup_v1" or "watchdog"."""
+    """What holds code to its limits: "cgroup_v2", "cgroup_v1", "watchdog" or "unknown"."""
 
     @classmethod
     def from_proto(cls, message: pb.GetServerInfoResponse) -> Self:
-        enforcement = pb.Enforcement.Name(message.enforcement)
+        known = pb.Enforcement.DESCRIPTOR.values_by_number.get(message.enforcement)
         return cls(
             version=message.version,
             languages=dict(sorted(message.languages.items())),
             packages=dict(sorted(message.packages.items())),
             default_limits=Limits.from_proto(message.default_limits),
             max_limits=Limits.from_proto(message.max_limits),
-            enforcement=enforcement.removeprefix("ENFORCEMENT_").lower(),
+            enforcement=known.name.removeprefix("ENFORCEMENT_").lower() if known else "unknown",
         )
 
 

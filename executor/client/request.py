@@ -1,19 +1,15 @@
 """Turns a call's arguments into the proto's requests, for both clients."""
 
-import os
 import secrets
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TypedDict
 
 from executor.client.errors import BadRequestError
-from executor.client.files.transfer import LocalPath, Source, opened
+from executor.client.files.file import Files, executable_bit, named_sources, opened
 from executor.client.limits import Limits, duration
 from executor.v1 import executor_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 << 20
-
-Files = Mapping[str, Source] | Iterable[LocalPath]
 
 
 class RunOptions(TypedDict, total=False):
@@ -25,7 +21,7 @@ class RunOptions(TypedDict, total=False):
     """Run as `python main.py` would, not as a notebook cell. Not in a session."""
     stdin: str | bytes | None
     files: Files | None
-    """Local paths, or a mapping from workspace path to bytes, a local path or a binary file."""
+    """Local paths and `File`s, or a mapping from workspace path to one, bytes or a binary file."""
     env: Mapping[str, str] | None
     limits: Limits | None
     max_response_bytes: int
@@ -55,7 +51,7 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
             with opened(source) as file:
                 content = file.read(max(room, 0) + 1)
             room -= len(content)
-            request.files.add(path=path, content=content)
+            request.files.add(path=path, content=content, executable=executable_bit(source))
     except UnicodeError as error:
         raise BadRequestError(f"the request holds text that is not Unicode: {error}") from None
     if room < 0:
@@ -78,19 +74,6 @@ def session_request(
         idle_timeout=None if idle_timeout is None else duration("idle_timeout", idle_timeout),
         env=_environment(env),
     )
-
-
-def named_sources(files: Files) -> Iterable[tuple[str, Source]]:
-    """Pair each file with its path in the workspace."""
-    if isinstance(files, Mapping):
-        return files.items()
-    if isinstance(files, str | bytes | os.PathLike):
-        raise TypeError("files must be a list of paths or a mapping, not a single path")
-    named: dict[str, Path] = {}
-    for path in map(Path, files):
-        if named.setdefault(path.name, path) != path:
-            raise BadRequestError(f"files: {named[path.name]} and {path} have the same name")
-    return named.items()
 
 
 def _environment(env: Mapping[str, str] | None) -> Mapping[str, str] | None:

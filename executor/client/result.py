@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from executor.client.files import saving
-from executor.client.files.transfer import LocalPath
+from executor.client.files import charts, saving
+from executor.client.files.file import File, LocalPath
 from executor.client.limits import seconds
 from executor.v1 import executor_pb2 as pb
 
@@ -31,23 +31,11 @@ class Status(enum.StrEnum):
     MEMORY_LIMIT = "memory_limit"
     INTERRUPTED = "interrupted"
     CRASHED = "crashed"
+    UNKNOWN = "unknown"
+    """One that only a newer server knows. `code_output` says what happened."""
 
 
-@dataclass(frozen=True)
-class File:
-    """A regular file in the workspace, or an image that the code showed."""
-
-    path: str
-    """Chosen by the code, so not to be trusted as a local path. `Result.save` is safe."""
-    size_bytes: int
-    mime_type: str
-    content: bytes | None = field(default=None, repr=False)
-    """None in a listing, and when the file did not fit into the response."""
-
-    @classmethod
-    def from_proto(cls, message: pb.File) -> Self:
-        content = message.content if message.HasField("content") else None
-        return cls(message.path, message.size_bytes, message.mime_type, content)
+_STATUSES = {getattr(pb, f"STATUS_{status.name}", None): status for status in Status}
 
 
 @dataclass(frozen=True)
@@ -78,6 +66,7 @@ class Result:
     code: str
     response: pb.ExecuteResponse
     """The server's whole answer. The proto documents each field."""
+    _fetch: saving.Fetch | None = field(default=None, compare=False)
 
     @property
     def id(self) -> str:
@@ -85,7 +74,7 @@ class Result:
 
     @property
     def status(self) -> Status:
-        return Status[pb.Status.Name(self.response.status).removeprefix("STATUS_")]
+        return _STATUSES.get(self.response.status, Status.UNKNOWN)
 
     @property
     def ok(self) -> bool:
@@ -131,6 +120,13 @@ class Result:
                 name = f"plot-{len(images) + 1}{_IMAGE_SUFFIXES[kind]}"
                 images.append(File(name, len(display.data[kind]), kind, display.data[kind]))
         return images
+
+    @property
+    def charts(self) -> list[File]:
+        """The Plotly figures among the displays, as web pages named chart-1.html and so on."""
+        shown = [display.data for display in self.response.displays]
+        pages = [charts.page(data[charts.PLOTLY]) for data in shown if charts.PLOTLY in data]
+        return [File(f"chart-{n}.html", len(p), "text/html", p) for n, p in enumerate(pages, 1)]
 
     @property
     def files(self) -> list[File]:
@@ -204,26 +200,18 @@ class Result:
         }
 
     def save(self, folder: LocalPath, *, overwrite: bool = False) -> list[Path]:
-        """Write the files that came with their content, then the images, and return their paths.
+        """Write the files, then the images and charts, and return their paths.
 
         Nothing is written outside `folder`. A name that is taken gets a number, unless
-        `overwrite` is set.
+        `overwrite` is set. A file that did not fit into the response is downloaded from its
+        session. If that cannot be done, the rest is saved and `FilesNotSavedError` is raised.
         """
-        files = [file for file in self.files if file.content is not None]
-        taken = {file.path for file in files}
-        return [
-            saving.save(folder, file.path, file.content or b"", overwrite=overwrite)
-            for file in files
-        ] + [
-            # An image never replaces a file of the same result.
-            saving.save(
-                folder,
-                image.path,
-                image.content or b"",
-                overwrite=overwrite and image.path not in taken,
-            )
-            for image in self.images
-        ]
+        shown = self.images + self.charts
+        return saving.save_all(folder, self.files, shown, overwrite=overwrite, fetch=self._fetch)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, pb.ExecuteResponse]]:
+        # Without the way back to the session, which holds its id and the token.
+        return type(self), (self.code, self.response)
 
     def __repr__(self) -> str:
         return f"<Result {self.status}: {self.code_output[:200]!r}>"

@@ -4,40 +4,45 @@ import random
 
 import grpc
 
+from executor.api.reasons import Reason
 from executor.client.errors import (
     ConnectionFailedError,
     ExecutorError,
-    NotServingError,
-    ServerBusyError,
+    RemoteFileChangedError,
     translate,
 )
 
 DEFAULT_RETRY_FOR = 30.0
 # Stopping code and closing a session are done on the way out, when nobody wants to wait.
-PARTING_SECONDS = 3.0
+CLEANUP_SECONDS = 3.0
+# Counted, since each can move a whole file, which takes nothing from the budget for waiting.
+_DOWNLOAD_ATTEMPTS = 4
+_WORTH_RETRYING = {reason.name for reason in Reason if reason.retry}
 
 
 class Retry:
     """The retries of one call, which wait for at most `budget` seconds in all.
 
     A refusal means that nothing ran, so any call may be sent again. After a broken connection it
-    may have run, so only a `repeatable` one is: one that the server will not carry out twice.
+    may have run, so only an `idempotent` one is: one that the server will not carry out twice.
     """
 
-    def __init__(self, address: str, budget: float, *, repeatable: bool) -> None:
+    def __init__(self, address: str, budget: float, *, idempotent: bool) -> None:
         self._address = address
         self._budget = budget
-        self._repeatable = repeatable
+        self._idempotent = idempotent
         self._backoff = 0.05
+        self._changes = 0
         self.broken: ExecutorError | None = None
         """Set once the connection has broken under this call."""
 
     def delay(self, failure: grpc.RpcError) -> float:
         """Return the seconds to wait before the next attempt, or raise if there is none."""
         error = translate(failure, self._address)
-        if self._repeatable and isinstance(error, ConnectionFailedError):
+        self._changes += isinstance(error, RemoteFileChangedError)
+        if self._idempotent and isinstance(error, ConnectionFailedError):
             self.broken = error
-        elif not isinstance(error, ServerBusyError | NotServingError):
+        elif error.reason not in _WORTH_RETRYING or self._changes == _DOWNLOAD_ATTEMPTS:
             raise error from None
         # The jitter keeps callers that were refused together from coming back together.
         delay = max(error.retry_after, self._backoff) * random.uniform(1, 1.5)

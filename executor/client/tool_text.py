@@ -2,28 +2,42 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from executor.client.errors import BadRequestError
 from executor.client.limits import Limits, ServerInfo
+from executor.client.result import Result
 
 Arguments = str | Mapping[str, Any]
 """A call's arguments: JSON text, or what it parses to."""
 
 CODE_DESCRIPTION = "The Python code to run."
 NO_OUTPUT = "[The code ran and showed nothing. Print what you need to see.]"
-SANDBOX_LOST = "[The sandbox failed while this code was running. The code was not run again.]"
+SANDBOX_LOST = (
+    "[The sandbox failed during this call. Its code may have run, and is not run again.]"
+)
 
 # An environment's full list is mostly its libraries' own dependencies, which would cost tokens in
 # every request. Past this many, only the well-known ones are named.
 _MAX_PACKAGES = 40
 _WELL_KNOWN = """
     beautifulsoup4 biopython duckdb geopandas jax jinja2 lightgbm lxml matplotlib networkx nltk
-    numba numpy opencv-python opencv-python-headless openpyxl pandas pdfplumber pillow plotly
-    polars pyarrow pymupdf pypdf pytest python-calamine python-docx python-pptx pyyaml reportlab
-    scikit-image scikit-learn scipy seaborn shapely spacy statsmodels sympy tabulate tensorflow
-    torch xarray xgboost xlrd xlsxwriter
+    numba numpy odfpy opencv-python opencv-python-headless openpyxl pandas pdfplumber pillow plotly
+    polars pyarrow pymupdf pypdf pytest python-calamine python-docx python-pptx pytz pyyaml
+    reportlab requests scikit-image scikit-learn scipy seaborn shapely spacy statsmodels sympy
+    tabulate tensorflow torch tqdm xarray xgboost xgboost-cpu xlrd xlsxwriter
 """
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The answer to one call of the tool."""
+
+    text: str
+    """For the model. Never empty."""
+    result: Result | None
+    """For the application. None if the call was refused, or its sandbox failed."""
 
 
 def parameters() -> dict[str, Any]:
@@ -39,8 +53,8 @@ def describe(info: ServerInfo, limits: Limits | None) -> str:
     """What the sandbox really has, by the server's own account."""
     chosen = {name: value for name, value in vars(limits or Limits()).items() if value}
     held = vars(info.default_limits) | chosen
-    # The server gives files at most half of the memory.
-    disk = min(held["disk_bytes"], held["memory_bytes"] / 2)
+    if "memory_bytes" in chosen and "disk_bytes" not in chosen:
+        held["disk_bytes"] = held["memory_bytes"] // 2  # As the server sets it.
     cpu_time = f" and {held['cpu_time']:g} s of CPU time" if held["cpu_time"] else ""
     return (
         f"Runs Python {info.languages['python']} in a sandbox, as a notebook runs a cell, and "
@@ -49,9 +63,13 @@ def describe(info: ServerInfo, limits: Limits | None) -> str:
         "matplotlib, and save files in the working directory, /workspace.\n"
         "There is no network, so nothing can be downloaded or installed.\n"
         f"Limits: {held['timeout']:g} s{cpu_time} for each call, "
-        f"{held['memory_bytes'] / 2**20:.0f} MiB of memory, {disk / 2**20:.0f} MiB of files.\n"
+        f"{_size(held['memory_bytes'])} of memory, {_size(held['disk_bytes'])} of files.\n"
         f"{_packages(info.packages)}"
     )
+
+
+def _size(count: int) -> str:
+    return f"{count >> 20} MiB" if count >> 20 else f"{count} bytes"
 
 
 def _packages(packages: Mapping[str, str]) -> str:

@@ -1,6 +1,11 @@
 import pytest
 
-from executor.client.files.saving import save
+from executor import File
+from executor.client.files import saving
+
+
+def save(folder, name, content, **options):
+    return saving.save(folder, File(name, len(content), "", content), **options)
 
 
 def files_in(folder):

@@ -208,7 +208,7 @@ def test_parallel_threads_run_in_order(client):
         def line_up(_session):
             for number, code in enumerate(["seen = []", *(f"seen += [{n}]" for n in range(6))]):
                 pool.submit(tool.function, code)
-                wait_until(lambda count=number + 2: len(tool._queue._waiting) == count)
+                wait_until(lambda count=number + 2: len(tool._lock._waiting) == count)
 
         tool.with_session(line_up)
         assert tool.function("seen") == f"{list(range(6))}\n"

@@ -1,33 +1,40 @@
-"""The asyncio client. sync_client.py has the same calls, and documents them."""
+"""The client and its sessions."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
-from contextlib import asynccontextmanager, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, overload
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
+from executor.client.aio import runtime
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
 from executor.client.errors import ExecutorError, SessionNotFoundError
 from executor.client.events import Event, EventReader
-from executor.client.files.transfer import Destination, Download, Progress, Source, Upload
+from executor.client.files import saving
+from executor.client.files.file import File, Source
+from executor.client.files.transfer import Destination, Download, Progress, Upload
 from executor.client.limits import Limits, ServerInfo
-from executor.client.local import LocalServer
 from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
-from executor.client.result import File, Result
-from executor.client.retry import DEFAULT_RETRY_FOR, PARTING_SECONDS, Retry
+from executor.client.result import Result
+from executor.client.retry import CLEANUP_SECONDS, DEFAULT_RETRY_FOR, Retry
+from executor.client.sync.client import Client
 from executor.v1 import executor_pb2 as pb
-from executor.v1.executor_pb2_grpc import ExecutorServiceStub
-
-if TYPE_CHECKING:
-    from executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
 T = TypeVar("T")
 
 
 class AsyncClient:
-    """`Client` for asyncio, with the same arguments. It belongs to the loop that first uses it."""
+    """A connection to a server, which the tasks of one event loop may share.
+
+    Args:
+        address: `HOST:PORT` or `unix:PATH`. The default is $EXECUTOR_ADDRESS, or 127.0.0.1:50051.
+        token: A bearer token. The default is $EXECUTOR_TOKEN.
+        tls: How to secure the connection. The default is plain text.
+        retry_for: Seconds that a call may spend waiting for a busy server, or for a session's
+            connection to come back.
+    """
 
     def __init__(
         self,
@@ -37,23 +44,22 @@ class AsyncClient:
         tls: TLS | None = None,
         retry_for: float = DEFAULT_RETRY_FOR,
     ) -> None:
-        self._endpoint = Endpoint(address, token, tls)
-        self.address = self._endpoint.address
-        self._metadata = self._endpoint.metadata
+        endpoint = Endpoint(address, token, tls)
+        self.address = endpoint.address
+        self._metadata = endpoint.metadata
         self._retry_for = retry_for
-        self._partings: set[asyncio.Task[Any]] = set()
+        self._connection = runtime.Connection(endpoint)
+        self._connect_again = functools.partial(
+            Client, self.address, token=endpoint.token, tls=tls, retry_for=retry_for
+        )
 
     @classmethod
-    @asynccontextmanager
-    async def local(cls, **settings: object) -> AsyncIterator[Self]:
-        """Run a private server for the length of an `async with` block. See `Client.local`."""
-        server = LocalServer(settings)
-        try:
-            await asyncio.to_thread(server.wait_until_serving)
-            async with cls(server.address, token="") as client:
-                yield client
-        finally:
-            await asyncio.shield(asyncio.to_thread(server.stop))
+    def local(cls, **settings: object) -> AbstractAsyncContextManager[Self]:
+        """Start a private server (on Linux), which stops at the end of the `async with` block.
+
+        Each setting is a flag of `executor serve`: `max_sessions=4` is `--max-sessions 4`.
+        """
+        return runtime.with_private_server(lambda address: cls(address, token=""), settings)
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
         """Run code in a new sandbox that ends with the call. Cancelling the task stops the code."""
@@ -66,32 +72,35 @@ class AsyncClient:
         """
         return self._stream(execute_request(code, options))
 
-    def session(
+    @runtime.enterable
+    async def session(
         self,
         *,
         limits: Limits | None = None,
         idle_timeout: float | None = None,
         env: Mapping[str, str] | None = None,
-    ) -> "_NewSession":
-        """Start a session. Either await this, or enter it with `async with`."""
-        return _NewSession(self, session_request(limits, idle_timeout, env))
+    ) -> "AsyncSession":
+        """Start a sandbox whose variables and files last from call to call.
+
+        Either await this, or enter it with `async with`.
+        """
+        request = session_request(limits, idle_timeout, env)
+        response: pb.CreateSessionResponse = await self._call("CreateSession", request)
+        return AsyncSession(self, response.session)
 
     async def attach(self, session_id: str) -> "AsyncSession":
         """Take up an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
-        return AsyncSession(self, (await self._call(self._stub.GetSession, request)).session)
+        response: pb.GetSessionResponse = await self._call("GetSession", request)
+        return AsyncSession(self, response.session)
 
     async def info(self) -> ServerInfo:
         """Describe the languages, packages and limits on offer."""
-        request = pb.GetServerInfoRequest()
-        return ServerInfo.from_proto(await self._call(self._stub.GetServerInfo, request))
+        return ServerInfo.from_proto(await self._call("GetServerInfo", pb.GetServerInfoRequest()))
 
     async def close(self) -> None:
         """Close the connection."""
-        try:
-            await asyncio.gather(*self._partings, return_exceptions=True)
-        finally:
-            await self._channel.close()
+        await self._connection.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -99,57 +108,46 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    # Not opened in __init__, which may run before there is a loop to bind the channel to.
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        return self._endpoint.async_channel()
-
-    @cached_property
-    def _stub(self) -> "ExecutorServiceAsyncStub":
-        return cast("ExecutorServiceAsyncStub", ExecutorServiceStub(self._channel))
-
-    def _retry(self, *, repeatable: bool) -> Retry:
-        return Retry(self.address, self._retry_for, repeatable=repeatable)
+    def _retry(self, *, idempotent: bool) -> Retry:
+        return Retry(self.address, self._retry_for, idempotent=idempotent)
 
     async def _call(
         self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Any, T]",
+        method: str,
         request: object,
-        *,
-        repeatable: bool = False,
-        timeout: float | None = CALL_TIMEOUT,
         retry: Retry | None = None,
-    ) -> T:
+        *,
+        timeout: float | None = CALL_TIMEOUT,
+    ) -> Any:
+        """Make a unary call. By default it is sent again only if the server refused it."""
+        send = getattr(self._connection.stub, method)
         return await _retrying(
-            lambda: method(request, metadata=self._metadata, timeout=timeout),
-            retry or self._retry(repeatable=repeatable),
+            lambda: send(request, metadata=self._metadata, timeout=timeout),
+            retry or self._retry(idempotent=False),
         )
 
-    async def _part(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Any, Any]", request: object
-    ) -> None:
-        retry = Retry(self.address, min(self._retry_for, PARTING_SECONDS), repeatable=True)
-        # A task of its own, since anyio cancels every further await of a cancelled task.
-        task = asyncio.create_task(self._call(method, request, retry=retry))
-        self._partings.add(task)
-        task.add_done_callback(self._partings.discard)
-        await asyncio.shield(task)
+    async def _clean_up(self, method: str, request: object) -> None:
+        """Make a call on the way out, when the caller may have been cancelled and wants no wait."""
+        retry = Retry(self.address, min(self._retry_for, CLEANUP_SECONDS), idempotent=True)
+        await self._connection.shield(lambda: self._call(method, request, retry))
 
     async def _run(self, request: pb.ExecuteRequest) -> Result:
-        retry = self._retry(repeatable=bool(request.request_id))
+        retry = self._retry(idempotent=bool(request.request_id))
         try:
-            response = await self._call(self._stub.Execute, request, timeout=None, retry=retry)
-        except asyncio.CancelledError:
-            await self._abandon(request)
+            response = await self._call("Execute", request, retry, timeout=None)
+        except ExecutorError:
             raise
-        return Result(request.code, response)
+        except runtime.Cancellation:
+            await self._stop_code(request)
+            raise
+        return Result(request.code, response, self._fetcher(request.session_id))
 
     async def _stream(self, request: pb.ExecuteRequest) -> AsyncGenerator[Event, None]:
-        reader = EventReader(request.code)
-        retry = self._retry(repeatable=bool(request.request_id))
+        reader = EventReader(request.code, self._fetcher(request.session_id))
+        retry = self._retry(idempotent=bool(request.request_id))
         try:
             while not retry.broken:
-                call = self._stub.ExecuteStream(
+                call = self._connection.stub.ExecuteStream(
                     pb.ExecuteStreamRequest(request=request), metadata=self._metadata
                 )
                 try:
@@ -160,27 +158,41 @@ class AsyncClient:
                 except grpc.RpcError as failure:
                     if reader.done:
                         return
-                    await asyncio.sleep(retry.delay(failure))
+                    await runtime.sleep(retry.delay(failure))
                 finally:
                     call.cancel()
-            response = await self._call(self._stub.Execute, request, timeout=None, retry=retry)
-            for event in reader.catch_up(response):
+            for event in reader.catch_up(await self._call("Execute", request, retry, timeout=None)):
                 yield event
-        except (asyncio.CancelledError, GeneratorExit):
+        except ExecutorError:
+            raise
+        except (runtime.Cancellation, GeneratorExit):
             if not reader.done:
-                await self._abandon(request)
+                await self._stop_code(request)
             raise
 
-    async def _abandon(self, request: pb.ExecuteRequest) -> None:
+    async def _stop_code(self, request: pb.ExecuteRequest) -> None:
         """Stop a session's call, which its request id lets outlive the cancelled RPC."""
         if request.request_id:
-            # UsageError is gRPC's word for a channel that has been closed.
-            with suppress(ExecutorError, grpc.aio.UsageError):
-                await self._part(self._stub.InterruptSession, interrupt_request(request))
+            with suppress(ExecutorError, runtime.ChannelClosedError):
+                await self._clean_up("InterruptSession", interrupt_request(request))
+
+    def _fetcher(self, session_id: str) -> saving.Fetch | None:
+        """How `Result.save` gets a file that did not fit into the response."""
+        connect = self._connect_again
+
+        def fetch(file: File, to: Path, overwrite: bool) -> None:
+            # On a blocking connection of its own: `save` blocks, and may outlast this client.
+            with connect() as client:
+                client.attach(session_id).download(file, to, overwrite=overwrite)
+
+        return fetch if session_id else None
 
 
 class AsyncSession:
-    """`Session` for asyncio. Get one from an `AsyncClient`."""
+    """A sandbox whose variables and files last from call to call. A client makes it.
+
+    Its calls survive a broken connection, and never run twice. Leaving its block closes it.
+    """
 
     def __init__(self, client: AsyncClient, session: pb.Session) -> None:
         self._client = client
@@ -189,7 +201,7 @@ class AsyncSession:
         self.limits = Limits.from_proto(session.limits)
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        """Run code after the earlier calls. Cancelling stops it and keeps the variables."""
+        """Run code after the earlier calls. Cancelling the task stops it and keeps variables."""
         return await self._client._run(execute_request(code, options, self.id))
 
     def stream(self, code: str, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
@@ -198,67 +210,76 @@ class AsyncSession:
 
     async def interrupt(self) -> None:
         """Stop the running code as Ctrl-C would. Its call returns with status INTERRUPTED."""
-        request = pb.InterruptSessionRequest(session_id=self.id)
-        await self._client._call(self._client._stub.InterruptSession, request)
+        await self._client._call("InterruptSession", pb.InterruptSessionRequest(session_id=self.id))
 
     async def upload(
         self, source: Source, path: str | None = None, *, progress: Progress | None = None
     ) -> File:
-        """Write a local path, bytes or a binary file to the workspace. See `Session.upload`."""
-        client = self._client
+        """Write a local path, bytes, a binary file or a `File` to the workspace, or fail whole.
+
+        `path` defaults to the source's own name. `progress` is called on another thread.
+        """
 
         async def send() -> pb.UploadFileResponse:
-            # On a blocking channel, because when a write fails grpc.aio now and then reports an
-            # internal error in place of the server's refusal or the broken connection.
-            with client._endpoint.channel() as channel:
-                method = ExecutorServiceStub(channel).UploadFile
-                call = method.future(upload.messages(), metadata=client._metadata)
-                try:
-                    return await asyncio.to_thread(call.result)
-                finally:
-                    call.cancel()
-                    upload.check()
+            try:
+                return await self._client._connection.upload(upload)
+            finally:
+                upload.raise_local_error()
 
-        with await asyncio.to_thread(Upload, self.id, source, path, progress) as upload:
-            return File.from_proto((await _retrying(send, client._retry(repeatable=True))).file)
+        with await runtime.in_thread(Upload, self.id, source, path, progress) as upload:
+            response = await _retrying(send, self._client._retry(idempotent=True))
+        return File.from_proto(response.file)
 
     @overload
-    async def download(self, path: str, *, progress: Progress | None = None) -> bytes: ...
+    async def download(self, path: str | File, *, progress: Progress | None = None) -> bytes: ...
     @overload
     async def download(
-        self, path: str, to: Destination, *, overwrite: bool = ..., progress: Progress | None = ...
+        self,
+        path: str | File,
+        to: Destination,
+        *,
+        overwrite: bool = ...,
+        progress: Progress | None = ...,
     ) -> None: ...
     async def download(
         self,
-        path: str,
+        path: str | File,
         to: Destination | None = None,
         *,
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> bytes | None:
-        """Return a workspace file's bytes, or write them `to` somewhere. See `Session.download`."""
+        """Return a workspace file's bytes, or write them `to` a local path or a binary file.
+
+        The destination gets the whole file or nothing. An existing one needs `overwrite`. Given a
+        `File`, it raises `RemoteFileChangedError` if that no longer has its size.
+        """
         client = self._client
-        request = pb.DownloadFileRequest(session_id=self.id, path=path)
+        name = path.path if isinstance(path, File) else path
+        request = pb.DownloadFileRequest(session_id=self.id, path=name)
 
         async def receive() -> None:
             download.restart()
-            call = client._stub.DownloadFile(request, metadata=client._metadata)
+            call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
             try:
                 async for message in call:
-                    download.write(message.chunk)
+                    download.write(message.chunk, executable=message.executable)
             finally:
                 call.cancel()
 
         with Download(to, overwrite, progress) as download:
-            await _retrying(receive, client._retry(repeatable=True))
-            return await asyncio.to_thread(download.finish)
+            await _retrying(receive, client._retry(idempotent=True))
+            if isinstance(path, File):
+                download.check_size(path)
+            return await runtime.in_thread(download.finish)
 
     async def list_files(self) -> list[File]:
         """List the workspace's regular files by path, without their content."""
-        request = pb.ListFilesRequest(session_id=self.id)
+        client, request = self._client, pb.ListFilesRequest(session_id=self.id)
         files: list[File] = []
         while True:
-            page = await self._client._call(self._client._stub.ListFiles, request, repeatable=True)
+            retry = client._retry(idempotent=True)
+            page: pb.ListFilesResponse = await client._call("ListFiles", request, retry)
             files += map(File.from_proto, page.files)
             if not page.next_page_token:
                 return files
@@ -268,33 +289,24 @@ class AsyncSession:
         """End the session with its processes and files. Does nothing if it has already ended."""
         request = pb.DeleteSessionRequest(session_id=self.id)
         with suppress(SessionNotFoundError):
-            await self._client._part(self._client._stub.DeleteSession, request)
+            await self._client._clean_up("DeleteSession", request)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        # A session that cannot be reached expires by itself, and must not hide the block's outcome.
         with suppress(ExecutorError):
             await self.close()
 
-
-class _NewSession:
-    """A session about to be made, by `await` or by `async with`."""
-
-    def __init__(self, client: AsyncClient, request: pb.CreateSessionRequest) -> None:
-        self._client = client
-        self._request = request
-
-    def __await__(self) -> Generator[Any, None, AsyncSession]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> AsyncSession:
-        response = await self._client._call(self._client._stub.CreateSession, self._request)
-        self._session = AsyncSession(self._client, response.session)
-        return self._session
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.__aexit__()
+    async def _exists(self) -> bool:
+        """Ask the server, which also restarts the idle clock."""
+        client, request = self._client, pb.GetSessionRequest(session_id=self.id)
+        try:
+            await client._call("GetSession", request, client._retry(idempotent=True))
+        except SessionNotFoundError:
+            return False
+        return True
 
 
 async def _retrying(attempt: Callable[[], Awaitable[T]], retry: Retry) -> T:
@@ -302,4 +314,4 @@ async def _retrying(attempt: Callable[[], Awaitable[T]], retry: Retry) -> T:
         try:
             return await attempt()
         except grpc.RpcError as failure:
-            await asyncio.sleep(retry.delay(failure))
+            await runtime.sleep(retry.delay(failure))

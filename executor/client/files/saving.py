@@ -3,10 +3,12 @@
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from executor.client.files.transfer import Download, LocalPath
+from executor.client.errors import ExecutorError, FilesNotSavedError
+from executor.client.files.file import File, LocalPath
+from executor.client.files.transfer import Download
 
 # Control characters, and what Windows reads as a separator, a drive, a stream or a wildcard.
 _UNSAFE = re.compile(
@@ -14,6 +16,10 @@ _UNSAFE = re.compile(
 )
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\..*)?", re.I)
 _MAX_STEM_BYTES = 200
+_NAMED_IN_ERROR = 5
+
+Fetch = Callable[[File, Path, bool], object]
+"""Downloads a file to a local path, which it may overwrite if the last argument is true."""
 
 
 def place(folder: LocalPath, name: str, *, overwrite: bool = False) -> Path:
@@ -31,13 +37,57 @@ def place(folder: LocalPath, name: str, *, overwrite: bool = False) -> Path:
     return _first_usable(here / last, reuse=lambda path: overwrite and path.is_file())
 
 
-def save(folder: LocalPath, name: str, content: bytes, *, overwrite: bool = False) -> Path:
-    """Write `content`, whole or not at all, where `place` says."""
-    path = place(folder, name, overwrite=overwrite)
+def save(folder: LocalPath, file: File, *, overwrite: bool = False) -> Path:
+    """Write a file that has its content, whole or not at all, where `place` says."""
+    assert file.content is not None
+    path = place(folder, file.path, overwrite=overwrite)
     with Download(path, overwrite, None) as download:
-        download.write(content)
+        download.write(file.content, executable=file.executable)
         download.finish()
     return path
+
+
+def save_all(
+    folder: LocalPath,
+    files: Sequence[File],
+    shown: Sequence[File],
+    *,
+    overwrite: bool,
+    fetch: Fetch | None,
+) -> list[Path]:
+    """Save a result's files, then what it showed. Raise at the end if some content was missing."""
+    saved: list[Path] = []
+    missing: dict[str, str] = {}
+    for file in files:
+        if file.content is not None:
+            saved.append(save(folder, file, overwrite=overwrite))
+        elif fetch is None:
+            missing[file.path] = "only a session keeps such a file: run the code in one"
+        else:
+            path = place(folder, file.path, overwrite=overwrite)
+            try:
+                fetch(file, path, overwrite)
+                saved.append(path)
+            except ExecutorError as error:
+                missing[file.path] = f"the download failed: {error}"
+    # An image or a chart never replaces a file of the same result.
+    taken = {file.path for file in files}
+    saved += [save(folder, f, overwrite=overwrite and f.path not in taken) for f in shown]
+    if missing:
+        raise _not_saved(saved, missing)
+    return saved
+
+
+def _not_saved(saved: list[Path], causes: dict[str, str]) -> FilesNotSavedError:
+    paths = list(causes)
+    names = ", ".join(map(repr, paths[:_NAMED_IN_ERROR]))
+    if paths[_NAMED_IN_ERROR:]:
+        names += f" and {len(paths) - _NAMED_IN_ERROR:,} more"
+    error = FilesNotSavedError(
+        f"not saved: {names}, which did not fit into the response, and {causes[paths[0]]}"
+    )
+    error.saved, error.missing = saved, paths
+    return error
 
 
 def _harmless(part: str) -> str:

@@ -8,32 +8,19 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from executor.client.errors import BadRequestError
+from executor.client.errors import RemoteFileChangedError
+from executor.client.files.file import File, LocalPath, Source, default_path, executable_bit, opened
 from executor.v1 import executor_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
 
-LocalPath = str | os.PathLike[str]
-Source = bytes | LocalPath | IO[bytes]
-"""A file's content, its local path, or a binary file to read. A `str` is always a path."""
 Destination = LocalPath | IO[bytes]
 Progress = Callable[[int, int | None], object]
 """Called with the bytes moved so far and the total, which a download does not know."""
-
-
-def opened(source: Source) -> AbstractContextManager[IO[bytes]]:
-    """Open a source for reading. A caller's own file object stays open afterwards."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return io.BytesIO(source)
-    if isinstance(source, str | os.PathLike):
-        return open(source, "rb")
-    if isinstance(source, io.TextIOBase):
-        raise TypeError("a file object must be opened in binary mode ('rb')")
-    return nullcontext(source)
 
 
 class Upload(ExitStack):
@@ -43,10 +30,7 @@ class Upload(ExitStack):
         self, session_id: str, source: Source, path: str | None, progress: Progress | None
     ) -> None:
         super().__init__()
-        if path is None:
-            if not isinstance(source, str | os.PathLike):
-                raise BadRequestError("bytes and file objects need a path in the workspace")
-            path = Path(source).name
+        path = default_path(source) if path is None else path
         with ExitStack() as stack:
             file = stack.enter_context(opened(source))
             if not file.seekable():
@@ -56,7 +40,9 @@ class Upload(ExitStack):
                 file.seek(0)
             self._start = file.tell()
             size = file.seek(0, os.SEEK_END) - self._start
-            self._header = pb.UploadFileRequest(session_id=session_id, path=path, size_bytes=size)
+            self._header = pb.UploadFileRequest(
+                session_id=session_id, path=path, size_bytes=size, executable=executable_bit(source)
+            )
             self.push(stack.pop_all())
         self._file = file
         self._progress = progress
@@ -82,7 +68,7 @@ class Upload(ExitStack):
             # gRPC would log it and raise another. Ending short makes the server drop the file.
             self._failure = error
 
-    def check(self) -> None:
+    def raise_local_error(self) -> None:
         """Raise what went wrong on this side, if anything did."""
         if self._failure:
             raise self._failure from None
@@ -96,6 +82,7 @@ class Download(ExitStack):
         self._to = to
         self._overwrite = overwrite
         self._progress = progress
+        self._executable = False
         self._scratch: IO[bytes]
         if to is None:
             self._scratch = io.BytesIO()
@@ -114,11 +101,19 @@ class Download(ExitStack):
     def restart(self) -> None:
         self._scratch.seek(0)
         self._scratch.truncate()
+        self._executable = False
 
-    def write(self, chunk: bytes) -> None:
+    def write(self, chunk: bytes, *, executable: bool = False) -> None:
+        self._executable |= executable
         self._scratch.write(chunk)
         if self._progress:
             self._progress(self._scratch.tell(), None)
+
+    def check_size(self, file: File) -> None:
+        if (size := self._scratch.tell()) != file.size_bytes:
+            raise RemoteFileChangedError(
+                f"{file.path} has changed: it had {file.size_bytes:,} bytes, and now has {size:,}"
+            )
 
     def finish(self) -> bytes | None:
         """Hand the file over. Return its content if it has no destination."""
@@ -127,6 +122,11 @@ class Download(ExitStack):
             return self._scratch.read()
         if isinstance(self._to, str | os.PathLike):
             self._scratch.close()
+            if self._executable:
+                # For whoever the umask lets read it. Some file systems have no permissions.
+                with suppress(OSError):
+                    mode = os.stat(self._scratch.name).st_mode
+                    os.chmod(self._scratch.name, mode | (mode & 0o444) >> 2)
             if not self._overwrite:
                 # Claims the name, which something else may have taken during the download.
                 Path(self._to).touch(exist_ok=False)

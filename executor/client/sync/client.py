@@ -1,9 +1,10 @@
-"""The blocking client. async_client.py has the same calls for asyncio."""
+# Generated from ../aio/client.py by scripts/unasync_client.py. Do not edit.
+"""The client and its sessions."""
 
-import time
-import weakref
+import functools
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
@@ -11,14 +12,15 @@ import grpc
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
 from executor.client.errors import ExecutorError, SessionNotFoundError
 from executor.client.events import Event, EventReader
-from executor.client.files.transfer import Destination, Download, Progress, Source, Upload
+from executor.client.files import saving
+from executor.client.files.file import File, Source
+from executor.client.files.transfer import Destination, Download, Progress, Upload
 from executor.client.limits import Limits, ServerInfo
-from executor.client.local import LocalServer
 from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
-from executor.client.result import File, Result
-from executor.client.retry import DEFAULT_RETRY_FOR, PARTING_SECONDS, Retry
+from executor.client.result import Result
+from executor.client.retry import CLEANUP_SECONDS, DEFAULT_RETRY_FOR, Retry
+from executor.client.sync import runtime
 from executor.v1 import executor_pb2 as pb
-from executor.v1.executor_pb2_grpc import ExecutorServiceStub
 
 T = TypeVar("T")
 
@@ -46,8 +48,10 @@ class Client:
         self.address = endpoint.address
         self._metadata = endpoint.metadata
         self._retry_for = retry_for
-        self._cleanup = ExitStack()
-        self._stub = ExecutorServiceStub(self._cleanup.enter_context(endpoint.channel()))
+        self._connection = runtime.Connection(endpoint)
+        self._connect_again = functools.partial(
+            Client, self.address, token=endpoint.token, tls=tls, retry_for=retry_for
+        )
 
     @classmethod
     def local(cls, **settings: object) -> Self:
@@ -55,17 +59,7 @@ class Client:
 
         Each setting is a flag of `executor serve`: `max_sessions=4` is `--max-sessions 4`.
         """
-        with ExitStack() as stack:
-            server = LocalServer(settings)
-            stack.callback(server.stop)
-            server.wait_until_serving()
-            client = cls(server.address, token="")
-            stack.pop_all()
-        # Last to be undone, so that the server sees its calls cancelled and need not wait for them.
-        stack.callback(weakref.finalize(client, server.stop))
-        stack.push(client._cleanup)
-        client._cleanup = stack
-        return client
+        return runtime.with_private_server(lambda address: cls(address, token=""), settings)
 
     def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
         """Run code in a new sandbox that ends with the call. Ctrl-C stops the code."""
@@ -78,6 +72,7 @@ class Client:
         """
         return self._stream(execute_request(code, options))
 
+    @runtime.enterable
     def session(
         self,
         *,
@@ -87,21 +82,22 @@ class Client:
     ) -> "Session":
         """Start a sandbox whose variables and files last from call to call."""
         request = session_request(limits, idle_timeout, env)
-        return Session(self, self._call(self._stub.CreateSession, request).session)
+        response: pb.CreateSessionResponse = self._call("CreateSession", request)
+        return Session(self, response.session)
 
     def attach(self, session_id: str) -> "Session":
         """Take up an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
-        return Session(self, self._call(self._stub.GetSession, request).session)
+        response: pb.GetSessionResponse = self._call("GetSession", request)
+        return Session(self, response.session)
 
     def info(self) -> ServerInfo:
         """Describe the languages, packages and limits on offer."""
-        request = pb.GetServerInfoRequest()
-        return ServerInfo.from_proto(self._call(self._stub.GetServerInfo, request))
+        return ServerInfo.from_proto(self._call("GetServerInfo", pb.GetServerInfoRequest()))
 
     def close(self) -> None:
-        """Close the connection, and stop the server if it is a private one."""
-        self._cleanup.close()
+        """Close the connection."""
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -109,77 +105,90 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _retry(self, *, repeatable: bool) -> Retry:
-        return Retry(self.address, self._retry_for, repeatable=repeatable)
+    def _retry(self, *, idempotent: bool) -> Retry:
+        return Retry(self.address, self._retry_for, idempotent=idempotent)
 
     def _call(
         self,
-        method: "grpc.UnaryUnaryMultiCallable[Any, T]",
+        method: str,
         request: object,
-        *,
-        repeatable: bool = False,
-        timeout: float | None = CALL_TIMEOUT,
         retry: Retry | None = None,
-    ) -> T:
+        *,
+        timeout: float | None = CALL_TIMEOUT,
+    ) -> Any:
+        """Make a unary call. By default it is sent again only if the server refused it."""
+        send = getattr(self._connection.stub, method)
         return _retrying(
-            lambda: method(request, metadata=self._metadata, timeout=timeout),
-            retry or self._retry(repeatable=repeatable),
+            lambda: send(request, metadata=self._metadata, timeout=timeout),
+            retry or self._retry(idempotent=False),
         )
 
-    def _part(self, method: "grpc.UnaryUnaryMultiCallable[Any, Any]", request: object) -> None:
-        retry = Retry(self.address, min(self._retry_for, PARTING_SECONDS), repeatable=True)
-        self._call(method, request, retry=retry)
+    def _clean_up(self, method: str, request: object) -> None:
+        """Make a call on the way out, when the caller may have been cancelled and wants no wait."""
+        retry = Retry(self.address, min(self._retry_for, CLEANUP_SECONDS), idempotent=True)
+        self._connection.shield(lambda: self._call(method, request, retry))
 
     def _run(self, request: pb.ExecuteRequest) -> Result:
-        repeatable = bool(request.request_id)
+        retry = self._retry(idempotent=bool(request.request_id))
         try:
-            response = self._call(self._stub.Execute, request, repeatable=repeatable, timeout=None)
+            response = self._call("Execute", request, retry, timeout=None)
         except ExecutorError:
             raise
-        except BaseException:
-            self._abandon(request)
+        except runtime.Cancellation:
+            self._stop_code(request)
             raise
-        return Result(request.code, response)
+        return Result(request.code, response, self._fetcher(request.session_id))
 
     def _stream(self, request: pb.ExecuteRequest) -> Generator[Event, None, None]:
-        reader = EventReader(request.code)
-        retry = self._retry(repeatable=bool(request.request_id))
+        reader = EventReader(request.code, self._fetcher(request.session_id))
+        retry = self._retry(idempotent=bool(request.request_id))
         try:
             while not retry.broken:
-                call = self._stub.ExecuteStream(
+                call = self._connection.stub.ExecuteStream(
                     pb.ExecuteStreamRequest(request=request), metadata=self._metadata
                 )
                 try:
                     for message in call:
-                        yield from reader.read(message)
+                        for event in reader.read(message):
+                            yield event
                     return
                 except grpc.RpcError as failure:
                     if reader.done:
                         return
-                    time.sleep(retry.delay(failure))
+                    runtime.sleep(retry.delay(failure))
                 finally:
                     call.cancel()
-            response = self._call(self._stub.Execute, request, timeout=None, retry=retry)
-            yield from reader.catch_up(response)
+            for event in reader.catch_up(self._call("Execute", request, retry, timeout=None)):
+                yield event
         except ExecutorError:
             raise
-        except BaseException:
+        except (runtime.Cancellation, GeneratorExit):
             if not reader.done:
-                self._abandon(request)
+                self._stop_code(request)
             raise
 
-    def _abandon(self, request: pb.ExecuteRequest) -> None:
+    def _stop_code(self, request: pb.ExecuteRequest) -> None:
         """Stop a session's call, which its request id lets outlive the cancelled RPC."""
         if request.request_id:
-            # ValueError is gRPC's word for a channel that has been closed.
-            with suppress(ExecutorError, ValueError):
-                self._part(self._stub.InterruptSession, interrupt_request(request))
+            with suppress(ExecutorError, runtime.ChannelClosedError):
+                self._clean_up("InterruptSession", interrupt_request(request))
+
+    def _fetcher(self, session_id: str) -> saving.Fetch | None:
+        """How `Result.save` gets a file that did not fit into the response."""
+        connect = self._connect_again
+
+        def fetch(file: File, to: Path, overwrite: bool) -> None:
+            # On a blocking connection of its own: `save` blocks, and may outlast this client.
+            with connect() as client:
+                client.attach(session_id).download(file, to, overwrite=overwrite)
+
+        return fetch if session_id else None
 
 
 class Session:
-    """A sandbox whose variables and files last from call to call. Get one from a `Client`.
+    """A sandbox whose variables and files last from call to call. A client makes it.
 
-    Its calls survive a broken connection, and never run twice. Leaving its `with` block closes it.
+    Its calls survive a broken connection, and never run twice. Leaving its block closes it.
     """
 
     def __init__(self, client: Client, session: pb.Session) -> None:
@@ -189,7 +198,7 @@ class Session:
         self.limits = Limits.from_proto(session.limits)
 
     def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        """Run code after the session's earlier calls. Ctrl-C stops it and keeps the variables."""
+        """Run code after the earlier calls. Ctrl-C stops it and keeps variables."""
         return self._client._run(execute_request(code, options, self.id))
 
     def stream(self, code: str, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
@@ -198,36 +207,40 @@ class Session:
 
     def interrupt(self) -> None:
         """Stop the running code as Ctrl-C would. Its call returns with status INTERRUPTED."""
-        request = pb.InterruptSessionRequest(session_id=self.id)
-        self._client._call(self._client._stub.InterruptSession, request)
+        self._client._call("InterruptSession", pb.InterruptSessionRequest(session_id=self.id))
 
     def upload(
         self, source: Source, path: str | None = None, *, progress: Progress | None = None
     ) -> File:
-        """Write a local path, bytes or a binary file to the workspace, whole or not at all.
+        """Write a local path, bytes, a binary file or a `File` to the workspace, or fail whole.
 
-        `path` defaults to a local file's own name. `progress` is called on another thread.
+        `path` defaults to the source's own name. `progress` is called on another thread.
         """
-        client = self._client
 
         def send() -> pb.UploadFileResponse:
             try:
-                return client._stub.UploadFile(upload.messages(), metadata=client._metadata)
+                return self._client._connection.upload(upload)
             finally:
-                upload.check()
+                upload.raise_local_error()
 
-        with Upload(self.id, source, path, progress) as upload:
-            return File.from_proto(_retrying(send, client._retry(repeatable=True)).file)
+        with runtime.in_thread(Upload, self.id, source, path, progress) as upload:
+            response = _retrying(send, self._client._retry(idempotent=True))
+        return File.from_proto(response.file)
 
     @overload
-    def download(self, path: str, *, progress: Progress | None = None) -> bytes: ...
+    def download(self, path: str | File, *, progress: Progress | None = None) -> bytes: ...
     @overload
     def download(
-        self, path: str, to: Destination, *, overwrite: bool = ..., progress: Progress | None = ...
+        self,
+        path: str | File,
+        to: Destination,
+        *,
+        overwrite: bool = ...,
+        progress: Progress | None = ...,
     ) -> None: ...
     def download(
         self,
-        path: str,
+        path: str | File,
         to: Destination | None = None,
         *,
         overwrite: bool = False,
@@ -235,30 +248,35 @@ class Session:
     ) -> bytes | None:
         """Return a workspace file's bytes, or write them `to` a local path or a binary file.
 
-        The destination gets the whole file or nothing. An existing one needs `overwrite`.
+        The destination gets the whole file or nothing. An existing one needs `overwrite`. Given a
+        `File`, it raises `RemoteFileChangedError` if that no longer has its size.
         """
         client = self._client
-        request = pb.DownloadFileRequest(session_id=self.id, path=path)
+        name = path.path if isinstance(path, File) else path
+        request = pb.DownloadFileRequest(session_id=self.id, path=name)
 
         def receive() -> None:
             download.restart()
-            call = client._stub.DownloadFile(request, metadata=client._metadata)
+            call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
             try:
                 for message in call:
-                    download.write(message.chunk)
+                    download.write(message.chunk, executable=message.executable)
             finally:
                 call.cancel()
 
         with Download(to, overwrite, progress) as download:
-            _retrying(receive, client._retry(repeatable=True))
-            return download.finish()
+            _retrying(receive, client._retry(idempotent=True))
+            if isinstance(path, File):
+                download.check_size(path)
+            return runtime.in_thread(download.finish)
 
     def list_files(self) -> list[File]:
         """List the workspace's regular files by path, without their content."""
-        request = pb.ListFilesRequest(session_id=self.id)
+        client, request = self._client, pb.ListFilesRequest(session_id=self.id)
         files: list[File] = []
         while True:
-            page = self._client._call(self._client._stub.ListFiles, request, repeatable=True)
+            retry = client._retry(idempotent=True)
+            page: pb.ListFilesResponse = client._call("ListFiles", request, retry)
             files += map(File.from_proto, page.files)
             if not page.next_page_token:
                 return files
@@ -268,7 +286,7 @@ class Session:
         """End the session with its processes and files. Does nothing if it has already ended."""
         request = pb.DeleteSessionRequest(session_id=self.id)
         with suppress(SessionNotFoundError):
-            self._client._part(self._client._stub.DeleteSession, request)
+            self._client._clean_up("DeleteSession", request)
 
     def __enter__(self) -> Self:
         return self
@@ -278,10 +296,19 @@ class Session:
         with suppress(ExecutorError):
             self.close()
 
+    def _exists(self) -> bool:
+        """Ask the server, which also restarts the idle clock."""
+        client, request = self._client, pb.GetSessionRequest(session_id=self.id)
+        try:
+            client._call("GetSession", request, client._retry(idempotent=True))
+        except SessionNotFoundError:
+            return False
+        return True
+
 
 def _retrying(attempt: Callable[[], T], retry: Retry) -> T:
     while True:
         try:
             return attempt()
         except grpc.RpcError as failure:
-            time.sleep(retry.delay(failure))
+            runtime.sleep(retry.delay(failure))
