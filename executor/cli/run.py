@@ -5,7 +5,7 @@ import io
 import json
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +13,8 @@ import click
 
 from executor.cli import options, terminal, transfers
 from executor.cli.connection import FILE, Connection, Failure, connection_options
-from executor.client import Limits
+from executor.cli.notebook import Notebook
+from executor.client import Limits, Result
 from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
 
 
@@ -50,44 +51,73 @@ def command(
     """Run FILE, -c CODE or standard input in a sandbox.
 
     The code's output and exit code become this command's; 125 means that the command itself
-    failed. Without --address or a session it starts a private server for the one call.
+    failed. Without --address or a session it starts a private server for the one call. A
+    notebook's code cells run in order, in one session.
     """
     if code is not None and source:
         raise click.UsageError("give either FILE or -c, not both")
     if code is None and not source and sys.stdin.isatty():
         raise click.UsageError("give FILE or -c CODE, or pipe code in. For a prompt: executor repl")
-    language = language or ("bash" if source and source.name.lower().endswith(".sh") else "python")
+    notebook = None
     if code is None:
-        code = _decode(source or sys.stdin.buffer, language)
+        source = source or sys.stdin.buffer
+        data = _read(source)
+        if notebook := Notebook.read(source.name, data):
+            language = language or notebook.language
+        else:
+            language = language or ("bash" if source.name.lower().endswith(".sh") else "python")
+            code = _decode(source.name, data, language)
+    language = language or "python"
     call = RunOptions(language=language, script=script, files=files, env=env, limits=limits)
     if not no_stdin:
         call["stdin"] = _piped_input()
+    if notebook and script:
+        raise click.UsageError("--script is not for a notebook, whose cells share a session")
+    if notebook and call.get("stdin"):
+        raise click.UsageError("a notebook takes no piped input: give it a --file, or pass -n")
 
     # One call gains nothing from libraries or sandboxes made ready ahead of it.
     client = (
         connection.client() if session_id else connection.client_or_local(preload="none", spares=0)
     )
-    with client:
+    with client, ExitStack() as stack:
         session = client.attach(session_id) if session_id else None
+        if notebook and not session:
+            session = stack.enter_context(client.session(limits=limits))
+            del call["limits"]
+        entries = []
+
+        def run(code: str) -> Result:
+            if as_json:
+                result = (session or client).run(code, **call)
+                entries.append(result.to_entry())
+            else:
+                with closing((session or client).stream(code, **call)) as events:
+                    result = terminal.show(events, script=script)
+            call["files"] = None  # They would undo what a notebook's earlier cells did to them.
+            return result
+
+        result = notebook.run(run, session) if notebook and session else run(code or "")
         if as_json:
-            result = (session or client).run(code, **call)
-            click.echo(json.dumps(result.to_entry(), indent=2))
-        else:
-            with closing((session or client).stream(code, **call)) as events:
-                result = terminal.show(events, script=script)
+            click.echo(json.dumps(entries if notebook else entries[0], indent=2))
         transfers.save(result, session, output_dir, overwrite=overwrite)
     # A limit's status stands even if the code went on to exit with 0.
     sys.exit(result.exit_code or int(not result.ok))
 
 
-def _decode(source: BinaryIO, language: str) -> str:
-    data = source.read(MAX_MESSAGE_BYTES)
+def _read(source: BinaryIO) -> bytes:
+    if len(data := source.read(MAX_MESSAGE_BYTES + 1)) > MAX_MESSAGE_BYTES:
+        raise Failure(f"{source.name} is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
+    return data
+
+
+def _decode(name: str, data: bytes, language: str) -> str:
     try:
         if language.lower() == "python":
             return importlib.util.decode_source(data)
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except (SyntaxError, UnicodeError, LookupError) as error:
-        raise Failure(f"cannot read {source.name} ({error}): save it as UTF-8") from None
+        raise Failure(f"cannot read {name} ({error}): save it as UTF-8") from None
 
 
 def _piped_input() -> bytes:

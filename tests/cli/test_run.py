@@ -91,6 +91,66 @@ def test_a_file_too_large_for_the_response(cli, session, monkeypatch):
     assert Path("outputs/big").stat().st_size == 65 << 20
 
 
+def notebook(*cells, language="python"):
+    """Each cell is its code, or its code and a tag."""
+    code = [
+        {"cell_type": "code", "source": source.splitlines(True), "metadata": {"tags": tags}}
+        for source, *tags in ([cell] if isinstance(cell, str) else cell for cell in cells)
+    ]
+    cells = [{"cell_type": "markdown", "source": "# Title"}, *code]
+    metadata = {"kernelspec": {"language": language}}
+    return json.dumps({"nbformat": 4, "metadata": metadata, "cells": cells})
+
+
+def test_a_notebook_runs_in_order_until_a_cell_fails(cli):
+    Path("in.txt").write_text("a")
+    cells = [
+        "x = 6\n!echo b >> in.txt; touch scratch\nx",
+        ("x = 0", "skip-execution"),
+        ("x / 0", "raises-exception"),
+        "!echo c >> in.txt; rm scratch\nx * 7",
+        "raise SystemExit(3)",
+        "print('never')",
+    ]
+    Path("n.ipynb").write_text(notebook(*cells), "utf-8-sig")
+    done = cli("run", "n.ipynb", "-f", "in.txt", "--memory", "300MiB")
+    assert (done.stdout, done.returncode) == ("6\n42\n", 3)
+    assert "stopped at code cell 4 of 5" in done.stderr
+    assert {path.name: path.read_text() for path in Path("outputs").iterdir()} == {
+        "in.txt": "ab\nc\n"
+    }
+
+
+def test_a_piped_notebook_gives_an_entry_for_each_cell(cli):
+    done = cli("run", "--json", stdin=notebook("x = 6", "", "x * 7"))
+    assert [entry["info"]["result"] for entry in json.loads(done.stdout)] == [None, None, "42"]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        (notebook("1")[:-9], [], "not a notebook"),
+        ('{"nbformat": 3, "worksheets": []}', [], "format 4"),
+        ('{"nbformat": 4, "cells": [7]}', [], "damaged"),
+        (notebook(), [], "no code cell"),
+        (notebook("1", language="cobol"), [], "language"),
+        (notebook("1"), ["--script"], "--script"),
+    ],
+    ids=range(6),
+)
+def test_a_notebook_that_cannot_run_is_refused(cli, content, flags, words):
+    Path("n.ipynb").write_text(content)
+    done = cli("run", "n.ipynb", *flags)
+    assert done.returncode in (2, 125) and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "repl"])
+def test_a_plotly_chart_is_saved(cli, command):
+    code = 'display({"application/vnd.plotly.v1+json": {"data": [{"name": "Oslo"}]}}, raw=True)\n'
+    assert "saved outputs/chart-1.html" in cli(command, stdin=code).stderr
+    assert '"Oslo"' in Path("outputs/chart-1.html").read_text()
+
+
 def test_json_prints_only_the_entry(cli):
     done = cli("run", "--json", "-c", "print('a'); exit(2)")
     entry = json.loads(done.stdout)
