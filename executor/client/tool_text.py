@@ -14,9 +14,7 @@ Arguments = str | Mapping[str, Any]
 
 CODE_DESCRIPTION = "The Python code to run."
 NO_OUTPUT = "[The code ran and showed nothing. Print what you need to see.]"
-SANDBOX_LOST = (
-    "[The sandbox failed during this call. Its code may have run, and is not run again.]"
-)
+SANDBOX_LOST = "[The sandbox failed during this call. Its code may have run, and is not run again.]"
 
 # An environment's full list is mostly its libraries' own dependencies, which would cost tokens in
 # every request. Past this many, only the well-known ones are named.

@@ -90,9 +90,9 @@ class Relay:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def cut_at(self, marker):
-        """Cut once, in place of passing on the next data that holds `marker`."""
-        self._trigger = marker
+    def cut_at(self, marker, first=lambda: None):
+        """Cut once, in place of passing on the next data that holds `marker`. Call `first`."""
+        self._trigger, self._before_cut = marker, first
 
     def close(self):
         with suppress(OSError):
@@ -114,6 +114,7 @@ class Relay:
             while data := source.recv(1 << 16):
                 if self._trigger and self._trigger in data:
                     self._trigger = None
+                    self._before_cut()
                     self.cut()
                     return
                 sink.sendall(data)

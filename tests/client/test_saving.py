@@ -1,7 +1,13 @@
+import json
+import os
+import pickle
+
+import lxml.html
 import pytest
 
-from executor import File
-from executor.client.files import saving
+from executor import File, FilesNotSavedError, Result
+from executor.client.files import charts, saving
+from executor.v1 import executor_pb2 as pb
 
 
 def save(folder, name, content, **options):
@@ -57,3 +63,41 @@ def test_a_result_saves_its_files_and_images(client, tmp_path):
     assert (empty, empty.read_bytes()) == (tmp_path / "dir" / "empty", b"")
     assert namesake.read_text() == "1\n"
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+TWO_FILES = "!head -c 3M /dev/zero > big; echo 1 > small"
+
+
+def test_a_sessions_result_fetches_what_did_not_fit(any_session, tmp_path):
+    ran = any_session.run(TWO_FILES, max_response_bytes=1 << 20)
+    *_, streamed = any_session.stream(TWO_FILES, max_response_bytes=1 << 20)
+    for result in (ran, streamed):
+        assert result.files[0].content is None
+        assert [path.stat().st_size for path in result.save(tmp_path)] == [3 << 20, 2]
+    copied = pickle.dumps(ran)
+    assert pickle.loads(copied) == ran and any_session.id.encode() not in copied
+
+
+@pytest.mark.parametrize("cause", ["only a session", "has changed", "session"])
+def test_a_file_that_cannot_be_had_is_an_error_after_the_rest(client, session, tmp_path, cause):
+    runner = client if cause == "only a session" else session
+    result = runner.run(TWO_FILES, max_response_bytes=1 << 20)
+    session.upload(b"other", "big") if cause == "has changed" else session.close()
+    with pytest.raises(FilesNotSavedError, match=f"'big'.*{cause}") as caught:
+        result.save(tmp_path)
+    assert (caught.value.saved, caught.value.missing) == ([tmp_path / "small"], ["big"])
+    assert os.listdir(tmp_path) == ["small"]
+
+
+@pytest.mark.parametrize("library", ["/* plotly.js */", None], ids=["installed", "hosted"])
+def test_a_hostile_chart_stays_data_in_its_page(tmp_path, monkeypatch, library):
+    monkeypatch.setattr(charts, "_installed_library", lambda: library)
+    figure = {"layout": {"title": "é</script><script>alert(1)</script><!--<script>\\<"}}
+    shown = {"data": {charts.PLOTLY: json.dumps(figure, ensure_ascii=False).encode()}}
+    (path,) = Result("", pb.ExecuteResponse(displays=[shown])).save(tmp_path)
+    page = lxml.html.parse(path)
+    data, _library, _draw = page.findall(".//script")
+    assert (path.name, data.get("type")) == ("chart-1.html", "application/json")
+    assert json.loads(data.text) == figure
+    (policy,) = page.xpath("//meta[@http-equiv='Content-Security-Policy']/@content")
+    assert policy.startswith("default-src 'none'")

@@ -18,6 +18,7 @@ from executor import (
     Client,
     CodeTool,
     Limits,
+    RemoteFileNotFoundError,
     SessionNotFoundError,
 )
 from tests.support import start_server, wait_until
@@ -95,6 +96,24 @@ def test_the_description_tells_what_the_sandbox_has(make_tool, client):
     assert len(function["description"]) < 1500
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [None, Limits(memory_bytes=2 << 30), Limits(disk_bytes=3 << 20), Limits(timeout=5)],
+    ids=range(4),
+)
+def test_the_description_has_the_sessions_own_disk_limit(client, limits):
+    with CodeTool(client, limits=limits) as tool:
+        disk = tool.with_session(lambda session: session.limits.disk_bytes)
+        assert f" {disk >> 20} MiB of files" in tool.description
+
+
+def test_inputs_are_named_as_they_are_stored(client):
+    files = {"re\u0301sume\u0301.csv": b"", "data\\in.csv": b"", "/mnt/data/./a": b""}
+    assert '"résumé.csv", "data/in.csv", "a".' in CodeTool(client, files=files).description
+    with pytest.raises(BadRequestError, match="same name"):
+        CodeTool(client, files=files | {"résumé.csv": b"other"})
+
+
 def test_the_application_gives_files_and_gets_plots_and_files(make_tool, tmp_path):
     (tmp_path / "a.txt").write_text("A")
     results = []
@@ -162,6 +181,26 @@ def test_a_loss_that_an_upload_finds_is_still_told(make_tool, client):
     client.attach(session_id(tool)).close()
     tool.upload(b"A", "a.txt")
     assert "are gone" in run(tool, "1").text
+
+
+def test_an_ended_session_is_not_reported_as_a_missing_file(make_tool, client):
+    tool = make_tool(files={"a.txt": b"A"})
+    with pytest.raises(RemoteFileNotFoundError):
+        tool.with_session(lambda session: session.download("out.txt"))
+    run(tool, "!touch out.txt")
+    client.attach(session_id(tool)).close()
+    with pytest.raises(SessionNotFoundError, match="has ended"):
+        tool.with_session(lambda session: session.download("out.txt"))
+    assert tool.with_session(lambda session: session.download("a.txt")) == b"A"
+
+
+def test_code_whose_answer_and_session_were_lost_is_not_run_again(make_tool, client, relay):
+    tool = make_tool(relay.address)
+    session = client.attach(session_id(tool))
+    relay.cut_at(b"MARKMARK", first=session.close)
+    reply = run(tool, "open('ran', 'w').close(); print('MARK' * 2)")
+    assert reply.result is None and "may have run" in reply.text
+    assert run(tool, "import os; os.listdir()").text == "[]\n"
 
 
 def test_code_whose_sandbox_failed_is_not_run_again(make_tool):

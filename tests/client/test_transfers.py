@@ -107,3 +107,13 @@ def test_a_download_overwrites_only_when_asked(any_session, tmp_path):
 def test_a_listing_has_every_page(any_session):
     any_session.run("for n in range(5000): open(f'{n:04}', 'w').close()")
     assert [file.path for file in any_session.list_files()] == [f"{n:04}" for n in range(5000)]
+
+
+def test_a_returned_file_can_be_sent_back(any_client, any_session):
+    (file,) = any_client.run("mkdir d; echo hi > d/f", language="bash").files
+    assert any_client.run("!cat d/f", files=[file]).stdout.strip() == "hi"
+    assert any_client.run("!cat g", files={"g": file}).stdout.strip() == "hi"
+    listed = any_session.upload(file)
+    assert any_session.download(listed) == b"hi\n" and listed.path == "d/f"
+    with pytest.raises(BadRequestError, match="without its content"):
+        any_session.upload(listed)
