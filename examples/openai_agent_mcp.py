@@ -1,13 +1,16 @@
 """OpenAI Agents over MCP, which shows the model its plots. Needs OPENAI_API_KEY."""
 
 import asyncio
+import os
 
 from agents import Agent, Model, Runner, SQLiteSession
 from agents.mcp import MCPServerStdio
 
 
 async def main(model: Model | str) -> None:
-    command = {"command": "executor", "args": ["mcp"]}
+    # The SDK passes few variables on by itself, and these name the server and hold its token.
+    env = {name: value for name, value in os.environ.items() if name.startswith("EXECUTOR_")}
+    command = {"command": "executor", "args": ["mcp"], "env": env}
     # The SDK's default gives up on a call after 5 s, and code may run for 120.
     async with MCPServerStdio(command, client_session_timeout_seconds=180) as sandbox:
         agent = Agent(name="Analyst", model=model, mcp_servers=[sandbox])

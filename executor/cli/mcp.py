@@ -4,14 +4,14 @@ import asyncio
 import os
 import re
 import signal
-import socket
 from contextlib import AbstractAsyncContextManager, suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from executor.access.address import is_loopback
+from executor.access.address import Address
 from executor.access.tokens import Tokens
 from executor.cli.connection import Connection, Failure, connection_options
 from executor.client import AsyncClient
@@ -64,15 +64,14 @@ def command(
     allow_unauthenticated: bool,
 ) -> None:
     """Serve MCP, on a private server unless --address names one."""
-    if not find_spec("mcp"):
-        raise Failure(
-            "this needs the mcp extra: run `pip install '.[mcp]'` in the project's folder"
-        )
+    _check_extra()
     if http and folder:
         raise click.UsageError("--folder is for stdio: over HTTP every caller would share it")
-    if http and not _is_host_and_port(http):
-        raise click.UsageError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {http}")
-    tokens = _tokens(http, tokens_file, allow_unauthenticated) if http else Tokens()
+    try:
+        address = Address.parse(http) if http else None
+    except ValueError as error:
+        raise click.UsageError(f"--http {error}, not {http}") from None
+    tokens = _tokens(address, tokens_file, allow_unauthenticated) if address else Tokens()
 
     # Imported here, so that `executor --help` works without the extra.
     from executor.integrations.mcp.server import serve_http, serve_stdio
@@ -87,41 +86,47 @@ def command(
         async with _client(connection) as client:
             await serve_stdio(client, options)
 
-    async def over_http(address: str) -> None:
+    async def over_http(wanted: Address) -> None:
         # uvicorn stops on SIGTERM and raises it again. Take it as Ctrl-C, which cleans up.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
-        with _listen(address) as listener:
+        listener, bound = wanted.bind()
+        with listener:
             async with _client(connection) as client:
-                host, port = address.rpartition(":")[0], listener.getsockname()[1]
-                click.echo(f"Serving MCP at http://{host}:{port}/mcp", err=True)
-                await serve_http(client, options, listener=listener, address=address, tokens=tokens)
+                click.echo(f"Serving MCP at http://{bound}/mcp", err=True)
+                await serve_http(
+                    client, options, listener=listener, address=str(bound), tokens=tokens
+                )
 
     with suppress(KeyboardInterrupt):
-        asyncio.run(over_http(http) if http else over_stdio())
+        asyncio.run(over_http(address) if address else over_stdio())
 
 
-def _tokens(address: str, file: Path | None, allow_unauthenticated: bool) -> Tokens:
+def _check_extra() -> None:
+    remedy = "run `pip install '.[mcp]'` in the project's folder"
+    try:
+        version = metadata.version("mcp")
+    except metadata.PackageNotFoundError:
+        raise Failure(f"this needs the mcp extra: {remedy}") from None
+    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < (2, 4):
+        raise Failure(
+            f"this needs mcp 2.4 or later, and {version} is installed: {remedy}. If another "
+            "package holds mcp back, give `executor` a virtual environment of its own"
+        )
+    if not find_spec("PIL"):
+        raise Failure(f"this needs Pillow, from the mcp extra: {remedy}")
+
+
+def _tokens(address: Address, file: Path | None, allow_unauthenticated: bool) -> Tokens:
     try:
         tokens = Tokens.load(os.environ.get("EXECUTOR_TOKENS", ""), file)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    if not (tokens or is_loopback(address) or allow_unauthenticated):
+    if not (tokens or address.is_loopback or allow_unauthenticated):
         raise click.UsageError(
             f"anyone who can reach {address} could run code. Set EXECUTOR_TOKENS or --tokens-file, "
             "listen on 127.0.0.1, or pass --allow-unauthenticated"
         )
     return tokens
-
-
-def _is_host_and_port(address: str) -> bool:
-    match = re.fullmatch(r"(?!unix:)(\[.+\]|[^:]+):(\d+)", address)
-    return bool(match and int(match[2]) < 1 << 16)
-
-
-def _listen(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-    return socket.create_server((host.strip("[]"), int(port)), family=family)
 
 
 def _client(connection: Connection) -> AbstractAsyncContextManager[AsyncClient]:

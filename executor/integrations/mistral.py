@@ -1,5 +1,6 @@
 """Mistral's Conversations API, with the code run here and reported as the hosted tool's is."""
 
+import inspect
 import json
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -24,8 +25,9 @@ class Conversation:
     Args:
         conversation_id: Goes on with an earlier conversation.
         max_rounds: The most requests to Mistral for one message.
-        start: For `conversations.start`: the `agent_id` of an agent that has `tool.schema` among
-            its tools, or a `model`, which is given it.
+        options: For `conversations.start`: the `agent_id` of an agent that has `tool.schema` among
+            its tools, or a `model`, which is given it. Those that `append` takes too, such as
+            `store`, go with every request.
     """
 
     def __init__(
@@ -35,15 +37,20 @@ class Conversation:
         *,
         conversation_id: str | None = None,
         max_rounds: int = 50,
-        **start: Any,
+        **options: Any,
     ) -> None:
         self.id = conversation_id
         self._api = mistral.beta.conversations
         self._tool = tool
         self._max_rounds = max_rounds
-        self._start = start
-        if "model" in start:
-            start["tools"] = [*start.get("tools", ()), tool.schema]
+        if "model" in options:
+            options["tools"] = [*(options.get("tools") or ()), tool.schema]
+        self._start_options = options
+        # A misspelt `store` must not pass in silence where no conversation is started.
+        inspect.signature(self._api.start).bind_partial(**options)
+        # `append` has defaults of its own, store=True among them, whatever `start` was given.
+        taken = inspect.signature(self._api.append).parameters
+        self._append_options = {name: value for name, value in options.items() if name in taken}
         # By call id. Kept until Mistral has taken them, so `send([])` goes on after a failure.
         self._answers: dict[str, str] = {}
 
@@ -100,10 +107,10 @@ class Conversation:
         inputs = [*answers, *entries]
         if self.id is None:
             start = self._api.start_stream if stream else self._api.start
-            response = start(inputs=inputs, **self._start)
+            response = start(inputs=inputs, **self._start_options)
         else:
             append = self._api.append_stream if stream else self._api.append
-            response = append(conversation_id=self.id, inputs=inputs)
+            response = append(conversation_id=self.id, inputs=inputs, **self._append_options)
         self._answers.clear()
         return response
 

@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,32 @@ os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OTEL_SDK_DISABLED": "true",
 }
+
+
+# These modules import their frameworks, so without those they cannot even be collected.
+FRAMEWORKS = {
+    "test_deepagents.py": ("deepagents", "langchain_tests"),
+    "test_frameworks.py": ("agents", "langchain", "pydantic_ai"),
+    "test_smolagents.py": ("smolagents",),
+}
+
+
+class WithoutFrameworks(pytest.File):
+    """Stands in for such a module, with one marked test that is skipped if it is selected."""
+
+    def collect(self):
+        def skip():
+            pytest.skip(f"needs {', '.join(FRAMEWORKS[self.path.name])}")
+
+        test = pytest.Function.from_parent(self, name="test_frameworks", callobj=skip)
+        test.add_marker(pytest.mark.frameworks)
+        yield test
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if all(map(find_spec, FRAMEWORKS.get(module_path.name, ()))):
+        return None
+    return WithoutFrameworks.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(autouse=True)

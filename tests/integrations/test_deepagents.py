@@ -9,6 +9,8 @@ from executor.integrations.deepagents import SessionSandbox, backend
 from tests.integrations.script import PRIMES, check
 from tests.integrations.scripted_chat import ScriptedChat
 
+pytestmark = pytest.mark.frameworks
+
 # These lag behind deepagents, whose glob now gives absolute paths and whose write now overwrites.
 # Its own local backend fails them too, which a test below holds true.
 DESELECTED = (

@@ -19,6 +19,8 @@ from examples import (
 from tests.integrations.script import STEPS, check
 from tests.integrations.scripted_chat import ScriptedChat
 
+pytestmark = pytest.mark.frameworks
+
 
 def test_a_plain_loop(tmp_path):
     steps = iter(
@@ -55,7 +57,9 @@ def test_a_plain_loop(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [openai_agent, openai_agent_mcp], ids=["function", "mcp"])
-async def test_openai_agents(recipe):
+async def test_openai_agents(recipe, monkeypatch):
+    # A private server would fail on this, so the recipe must have used the named one.
+    monkeypatch.setenv("EXECUTOR_MAX_SESSIONS", "not usable")
     model = ScriptedModel(
         [assistant_message(step, item_id=f"message_{number}")]
         if isinstance(step, str)

@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import io
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mistralai.extra.mcp.stdio import MCPClientSTDIO
+from PIL import Image
 
 from examples import mcp_http_client
 from tests.integrations.script import PRIMES, check
@@ -23,11 +26,13 @@ from tests.support import ROOT, start_server
 
 ADA, ADA_NEW, BOB = "ada-0123456789abcdef", "ada-fedcba9876543210", "bob-0123456789abcdef"
 PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.savefig('line.png')"
+# The SDK drops PYTHONPATH, and the command on the PATH may belong to another checkout.
+THIS_TREE = {"PYTHONPATH": str(ROOT)}
 
 
 def stdio(*flags):
     address = os.environ["EXECUTOR_ADDRESS"]
-    return StdioServerParameters(command="executor", args=["mcp", "--address", address, *flags])
+    return StdioServerParameters(command="executor", args=["mcp", "--address", address, *flags], env=THIS_TREE)
 
 
 @contextmanager
@@ -70,11 +75,16 @@ async def new_session(mcp, code):
 
 async def test_the_configuration_starts_a_private_server_and_leaves_nothing():
     config = json.loads((ROOT / "examples/mcp.json").read_text())["mcpServers"]["executor"]
+    config["env"] |= THIS_TREE
     before = set(psutil.Process().children())
     async with Client(StdioServerParameters(**config)) as mcp:
         tools = (await mcp.list_tools()).tools
         assert [tool.name for tool in tools] == ["run_code", "upload_file", "download_file"]
         assert "no network" in tools[0].description
+        hints = [tool.annotations for tool in tools]
+        assert [hint.read_only_hint for hint in hints] == [False, False, True]
+        assert [hint.destructive_hint for hint in hints[:2]] == [False, False]
+        assert [hint.open_world_hint for hint in hints] == [False] * 3
         check([await text(mcp, code=code) for code in (PRIMES, "sum(prime)", "sum(primes)")])
         _, image = (await mcp.call_tool("run_code", {"code": PLOT})).content
         assert base64.b64decode(image.data).startswith(b"\x89PNG")
@@ -139,7 +149,7 @@ async def test_text_only_suits_a_client_that_fails_on_images():
     try:
         assert "not attached" in (await mcp.execute_tool("run_code", {"code": PLOT}))[-1]["text"]
         chunks = await mcp.execute_tool("download_file", {"path": "line.png"})
-        assert base64.b64decode(chunks[-1]["text"]).startswith(b"\x89PNG")
+        assert base64.b64decode(chunks[1]["text"]).startswith(b"\x89PNG")
     finally:
         await mcp.aclose()
 
@@ -153,6 +163,73 @@ async def test_a_cancelled_call_stops_its_code_and_keeps_the_variables(url):
                 await asyncio.wait_for(text(mcp, code=loop, **more), 0.5)
             # Far below the code's own limit, so only a stopped loop lets this answer.
             assert (await asyncio.wait_for(text(mcp, code="x", **more), 50)).startswith("42")
+
+
+async def test_a_reply_fits_real_hosts(url):
+    code = """
+import os, PIL.Image
+print("first", "\\1é7" * 9000, "last")
+display(PIL.Image.new("RGB", (9000, 300), "red"))
+for _ in range(8):
+    display(PIL.Image.frombytes("RGB", (500, 500), os.urandom(750_000)))
+"""
+    async with connect(url) as mcp:
+        reply = await mcp.call_tool("run_code", {"code": code})
+    output, *pictures, rest, _session = reply.content
+    assert len(reply.model_dump_json().encode()) < 1_000_000
+    assert "first" in output.text and len(output.text.encode()) < 5000
+    wide, *noisy = [Image.open(io.BytesIO(base64.b64decode(each.data))) for each in pictures]
+    assert (wide.size, wide.getpixel((0, 0)), len(noisy)) == ((1568, 52), (255, 0, 0), 5)
+    assert "plot-7.png and 2 more are not attached" in rest.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [("é€" * 12_000).encode(), random.Random(0).randbytes(1 << 20)],
+    ids=["text", "bytes"],
+)
+async def test_a_long_file_comes_whole_in_parts(url, content):
+    async with connect(url) as mcp:
+        file = {"path": "file", "session": await new_session(mcp, "")}
+        encoded = base64.b64encode(content).decode()
+        await text(mcp, "upload_file", content=encoded, encoding="base64", **file)
+        got, notes = b"", [None]
+        while notes:
+            reply = await mcp.call_tool("download_file", file | {"offset": len(got)})
+            assert len(reply.model_dump_json().encode()) < 1_000_000
+            part, *notes, _session = reply.content
+            if part.type == "text":
+                assert len(part.text.encode()) < 25_000
+                got += part.text.encode()
+            else:
+                got += base64.b64decode(part.resource.blob)
+            assert all(f"offset={len(got)}" in note.text for note in notes)
+    assert got == content
+
+
+@pytest.mark.parametrize("mode", ["stdio", "auto", "legacy"])
+async def test_a_long_call_sends_progress(url, mode):
+    heard = asyncio.Event()
+
+    async def progress(*_):
+        heard.set()
+
+    async with Client(stdio()) if mode == "stdio" else connect(url, mode=mode) as mcp:
+        arguments = {"code": "import time; time.sleep(100)"}
+        call = asyncio.create_task(mcp.call_tool("run_code", arguments, progress_callback=progress))
+        await asyncio.wait_for(heard.wait(), 60)
+        assert not call.done()
+        call.cancel()
+        await asyncio.wait([call])
+
+
+def test_an_old_mcp_is_named(tmp_path, monkeypatch):
+    (tmp_path / "mcp-1.26.0.dist-info").mkdir()
+    (tmp_path / "mcp-1.26.0.dist-info/METADATA").write_text("Name: mcp\nVersion: 1.26.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    ended = subprocess.run(["executor", "mcp"], capture_output=True, text=True, input="")
+    assert ended.returncode == 125
+    assert "needs mcp 2.4 or later, and 1.26.0 is installed" in ended.stderr
 
 
 async def test_the_http_recipe(url, monkeypatch, capsys):

@@ -33,7 +33,7 @@ class Service:
 
     def __init__(self, *responses):
         self._responses = list(responses)
-        self.requests = []
+        self.requests, self.sent, self._id = [], [], ""
         transport = httpx2.MockTransport(self._answer)
         self.sdk = Mistral(
             api_key="unused",
@@ -54,16 +54,20 @@ class Service:
             stored = {"id": "ag_1", "version": 0, "versions": [0], "deployment_chat": False}
             times = {"created_at": now, "updated_at": now, "source": "api"}
             return httpx2.Response(200, json=body | stored | times)
-        assert request.url.path == "/v1/conversations" + ("/conv_1" if self.requests else "")
+        assert request.url.path == f"/v1/conversations/{self._id}".rstrip("/")
+        self.sent.append(request)
         outputs = self._responses.pop(0)
         if isinstance(outputs, int):
             return httpx2.Response(outputs, json={"message": "refused"})
         self.requests.append(body)
         entries = [self._entry(index, output) for index, output in enumerate(outputs)]
+        # A conversation that is not stored gets a new id with each answer.
+        self._id = f"conv_{len(self.requests)}" if body.get("store") is False else "conv_1"
         if not body["stream"]:
-            reply = {"conversation_id": "conv_1", "outputs": entries, "usage": USAGE}
+            reply = {"conversation_id": self._id, "outputs": entries, "usage": USAGE}
             return httpx2.Response(200, json=reply)
-        text = "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in _events(entries))
+        events = _events(self._id, entries)
+        text = "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
         return httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
 
     def _entry(self, index, output):
@@ -73,8 +77,8 @@ class Service:
         return {"type": "function.call", "id": f"fc_{name}", "tool_call_id": name} | output
 
 
-def _events(entries):
-    yield {"type": "conversation.response.started", "conversation_id": "conv_1"}
+def _events(name, entries):
+    yield {"type": "conversation.response.started", "conversation_id": name}
     for index, entry in enumerate(entries):
         if entry["type"] == "conversation.response.error":
             yield entry
@@ -149,6 +153,22 @@ def test_a_stream_that_fails_runs_nothing(tool):
     events = list(Conversation(service.sdk, tool, model="m").stream("Go."))
     assert events[-1].data.message == "overloaded"
     assert "NameError" in tool.function("x")
+
+
+def test_options_go_with_every_request_that_takes_them(tool, say):
+    service = Service([call("6 * 7")], ["42."], ["Bye."])
+    body = {"store": False, "handoff_execution": "client", "completion_args": {"max_tokens": 9}}
+    transport = {"server_url": "http://127.0.0.1:1", "http_headers": {"x-team": "a"}}
+    conversation = Conversation(service.sdk, tool, model="m", name="n", **body, **transport)
+    say(conversation, "Go.")
+    say(conversation, "Thanks.")
+    assert [{key: sent[key] for key in body} for sent in service.requests] == [body] * 3
+    assert {(sent.url.host, sent.headers["x-team"]) for sent in service.sent} == {
+        ("127.0.0.1", "a")
+    }
+    assert ["name" in sent for sent in service.requests] == [True, False, False]
+    with pytest.raises(TypeError, match="stor"):
+        Conversation(service.sdk, tool, conversation_id="conv_1", stor=False)
 
 
 def test_malformed_arguments_reach_the_model(tool, say):

@@ -29,6 +29,7 @@ def with_token(guarded_server, monkeypatch, as_a_user_would):
     monkeypatch.setenv("EXECUTOR_TOKEN", TOKEN)
 
 
+@pytest.mark.grpcurl
 def test_grpcurl(with_token):
     printed = run(ROOT / "examples/grpcurl.sh")
     _, error, answer = map(json.loads, re.findall(r"^\{$.*?^\}$", printed, re.M | re.S))
@@ -36,6 +37,7 @@ def test_grpcurl(with_token):
     assert answer["code_output"] == "42\n"
 
 
+@pytest.mark.node
 def test_node(with_token, tmp_path):
     shutil.copy(ROOT / "examples/node_client.mjs", tmp_path)
     shutil.copy(ROOT / "proto/executor/v1/executor.proto", tmp_path)

@@ -1,9 +1,12 @@
 import numpy
+import pytest
 from smolagents import ChatMessage, CodeAgent, Model, tool
 
 from examples import smolagents_agent
 from executor.integrations.smolagents import SessionExecutor
 from tests.integrations.script import PRIMES
+
+pytestmark = pytest.mark.frameworks
 
 
 class Scripted(Model):

@@ -1,6 +1,7 @@
 """Serves the tools over stdio, with one session, or over HTTP, with one for each handle."""
 
 import asyncio
+import itertools
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
@@ -19,13 +20,16 @@ from executor.access.web import Guard
 from executor.client import AsyncClient, AsyncCodeTool, BadRequestError, ExecutorError, tool_text
 from executor.integrations.mcp import tools
 from executor.integrations.mcp.handles import Handles
-from executor.integrations.mcp.tools import Call, Content, Options
+from executor.integrations.mcp.replies import Content, text
+from executor.integrations.mcp.tools import Call, Options
 
 Context = ServerRequestContext[Any, Any]
 Handler = Callable[[Context, str, dict[str, Any]], Awaitable[Content]]
 
 _CALLS: list[type[Call]] = [tools.RunCode, tools.UploadFile, tools.DownloadFile]
 _MAX_REQUEST_BYTES = 64 << 20
+# Hosts give up on a call that is silent for 60 s.
+_PROGRESS_SECONDS = 2
 _SESSION = {
     "type": "string",
     "description": "The session that an earlier reply named. Pass it to keep your variables and "
@@ -33,6 +37,8 @@ _SESSION = {
 }
 _END_SESSION = types.Tool(
     name="end_session",
+    title="End a session",
+    annotations=tools.DESTROYS,
     description="Ends a session that is no longer needed, with its variables and files.",
     input_schema={
         "type": "object",
@@ -69,16 +75,14 @@ async def serve_http(
             owner, given = context.request.scope["owner"], str(arguments.pop("session", "") or "")
             if name == _END_SESSION.name:
                 await handles.end(owner, given)
-                return [tools.text("The session has ended.")]
+                return [text("The session has ended.")]
             call = _parse(_CALLS, name, arguments)
             async with handles.use(owner, given) as (session, tool):
                 content = await call.answer(tool, options)
-            return [*content, tools.text(f"session: {session}")]
+            return [*content, text(f"session: {session}")]
 
         app = _server([*definitions, _END_SESSION], handle).streamable_http_app(
             stateless_http=True,
-            json_response=True,
-            json_cancel_on_disconnect=True,
             max_request_body_size=_MAX_REQUEST_BYTES,
             # The guard checks Origin and Host, as it does for the server's own HTTP endpoint.
             transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
@@ -97,11 +101,14 @@ def _server(definitions: list[types.Tool], handle: Handler) -> Server[Any]:
     async def call_tool(
         context: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
+        progress = asyncio.create_task(_report_progress(context))
         # An exception in the code is an ordinary result: some clients give up after two errors.
         try:
             content = await handle(context, params.name, dict(params.arguments or {}))
         except (ExecutorError, OSError) as error:
-            return types.CallToolResult(content=[tools.text(f"Error: {error}")], is_error=True)
+            return types.CallToolResult(content=[text(f"Error: {error}")], is_error=True)
+        finally:
+            progress.cancel()
         return types.CallToolResult(content=content)
 
     return Server(
@@ -112,11 +119,24 @@ def _server(definitions: list[types.Tool], handle: Handler) -> Server[Any]:
     )
 
 
+async def _report_progress(context: Context) -> None:
+    """Count the seconds, to a host that has asked for progress."""
+    for seconds in itertools.count(_PROGRESS_SECONDS, _PROGRESS_SECONDS):
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        await context.session.report_progress(seconds, message=f"Running for {seconds} s")
+
+
 def _definition(call: type[Call], sandbox: str, **more_properties: Any) -> types.Tool:
     schema = call.model_json_schema()
     schema["properties"] |= more_properties
     description = schema.pop("description", sandbox)  # run_code has none of its own.
-    return types.Tool(name=call.name, description=description, input_schema=schema)
+    return types.Tool(
+        name=call.name,
+        title=call.title,
+        description=description,
+        input_schema=schema,
+        annotations=call.hints,
+    )
 
 
 def _parse(calls: list[type[Call]], name: str, arguments: dict[str, Any]) -> Call:

@@ -3,10 +3,10 @@
 import base64
 import mimetypes
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
-from urllib.parse import quote
 
 from mcp import types
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,13 +14,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from executor.client import AsyncCodeTool, AsyncSession, BadRequestError
 from executor.client.files import saving
 from executor.client.tool_text import CODE_DESCRIPTION
+from executor.integrations.mcp import pictures, replies
+from executor.integrations.mcp.replies import Content, text
 
-# What one reply may carry of images or of a file. It all lands in a model's context.
-MAX_REPLY_BYTES = 4 << 20
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # What models can see.
+# Each part of a file is cut from the whole, which is held in memory meanwhile.
+_MAX_DOWNLOAD_BYTES = 4 << 20
 _IN_SANDBOX = "Relative to the sandbox's working directory."
 
-Content = list[types.ContentBlock]
+# A host takes a tool that says nothing for destructive and open-world, and asks before each call.
+READS = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+ADDS = types.ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
+DESTROYS = types.ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,9 @@ class Options:
 class Call(BaseModel):
     model_config = ConfigDict(extra="forbid")
     name: ClassVar[str]
+    title: ClassVar[str]
+    hints: ClassVar[types.ToolAnnotations] = ADDS
+    """The sandbox's files are scratch, so a tool that changes only them destroys nothing."""
 
     @abstractmethod
     async def answer(self, tool: AsyncCodeTool, options: Options) -> Content: ...
@@ -41,25 +48,20 @@ class Call(BaseModel):
 
 class RunCode(Call):
     name = "run_code"
+    title = "Run code"
     code: str = Field(description=CODE_DESCRIPTION)
 
     async def answer(self, tool: AsyncCodeTool, options: Options) -> Content:
         reply = await tool.call({"code": self.code})
-        content: Content = [text(reply.text)]
-        room = MAX_REPLY_BYTES
-        for image in reply.result.images if reply.result else ():
-            if options.text_only or image.mime_type not in _IMAGE_TYPES or image.size_bytes > room:
-                content.append(text(f"[{image.path} is not attached. Save it as a file to keep.]"))
-            else:
-                room -= image.size_bytes
-                content.append(_image(image.content or b"", image.mime_type))
-        return content
+        images = reply.result.images if reply.result else []
+        return await replies.with_pictures(reply.text, images, text_only=options.text_only)
 
 
 class UploadFile(Call):
     """Writes a file into the sandbox, replacing any of the same name."""
 
     name = "upload_file"
+    title = "Write a file in the sandbox"
     path: str = Field(description=_IN_SANDBOX)
     content: str
     encoding: Literal["text", "base64"] = Field("text", description="How `content` is written.")
@@ -78,30 +80,34 @@ class DownloadFile(Call):
     """Returns a file of up to 4 MiB from the sandbox: as text, an image, or else in base64."""
 
     name = "download_file"
+    title = "Read a file in the sandbox"
+    hints = READS
     path: str = Field(description=_IN_SANDBOX)
+    offset: int = Field(0, ge=0, description="The byte to start at. A long file comes in parts.")
+    exact: bool = Field(False, description="Return an image's own bytes, not a picture to see.")
 
     async def answer(self, tool: AsyncCodeTool, options: Options) -> Content:
         def check(received: int, _total: int | None) -> None:
-            if received > MAX_REPLY_BYTES:
+            if received > _MAX_DOWNLOAD_BYTES:
                 raise BadRequestError(f"{self.path} is over 4 MiB: compress or split it first")
 
         data = await tool.with_session(lambda session: session.download(self.path, progress=check))
         mime_type = mimetypes.guess_type(self.path)[0] or "application/octet-stream"
-        if b"\0" not in data and (decoded := data.decode(errors="ignore")).encode() == data:
-            return [text(decoded)]
-        if options.text_only:
-            return [text(f"[{self.path} is {mime_type}. In base64:]"), text(_base64(data))]
-        if mime_type in _IMAGE_TYPES:
-            return [_image(data, mime_type)]
-        uri = f"sandbox:{quote(self.path)}"
-        blob = types.BlobResourceContents(uri=uri, mime_type=mime_type, blob=_base64(data))
-        return [types.EmbeddedResource(resource=blob)]
+        if self.offset > len(data):
+            raise BadRequestError(f"offset is past the end of {self.path}, at {len(data)}")
+        if mime_type in pictures.FORMATS and not (options.text_only or self.exact or self.offset):
+            with suppress(pictures.UnfitError):
+                return await replies.picture_file(self.path, data)
+        return replies.file_part(
+            self.path, mime_type, data, self.offset, text_only=options.text_only
+        )
 
 
 class ImportFile(Call):
     """Copies a file of any size from the user's folder into the sandbox's working directory."""
 
     name = "import_file"
+    title = "Copy a file into the sandbox"
     path: str = Field(description="Relative to the user's folder.")
 
     async def answer(self, tool: AsyncCodeTool, options: Options) -> Content:
@@ -118,6 +124,7 @@ class ExportFile(Call):
     """Copies a file of any size from the sandbox to the user's folder. It overwrites nothing."""
 
     name = "export_file"
+    title = "Copy a file out of the sandbox"
     path: str = Field(description=_IN_SANDBOX)
 
     async def answer(self, tool: AsyncCodeTool, options: Options) -> Content:
@@ -130,18 +137,6 @@ class ExportFile(Call):
         return [text(f"Saved as {await tool.with_session(download)}.")]
 
 
-def text(content: str) -> types.TextContent:
-    return types.TextContent(text=content)
-
-
 async def _upload(tool: AsyncCodeTool, source: bytes | Path, path: str) -> Content:
     file = await tool.with_session(lambda session: session.upload(source, path))
     return [text(f"Wrote /workspace/{file.path} ({file.size_bytes} bytes).")]
-
-
-def _image(data: bytes, mime_type: str) -> types.ImageContent:
-    return types.ImageContent(data=_base64(data), mime_type=mime_type)
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
