@@ -41,7 +41,9 @@ def save(result: Result, session: Session | None, folder: Path, *, overwrite: bo
 
     shown, failure = result.images + result.charts, None
     try:
-        saved = save_all(folder, result.files, shown, overwrite=overwrite, fetch=fetch if session else None)
+        saved = save_all(
+            folder, result.files, shown, overwrite=overwrite, fetch=fetch if session else None
+        )
     except FilesNotSavedError as error:
         saved, failure = list(error.saved), error
     for path in saved:

@@ -32,7 +32,9 @@ THIS_TREE = {"PYTHONPATH": str(ROOT)}
 
 def stdio(*flags):
     address = os.environ["EXECUTOR_ADDRESS"]
-    return StdioServerParameters(command="executor", args=["mcp", "--address", address, *flags], env=THIS_TREE)
+    return StdioServerParameters(
+        command="executor", args=["mcp", "--address", address, *flags], env=THIS_TREE
+    )
 
 
 @contextmanager

@@ -263,7 +263,7 @@ class AsyncSession:
             call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
             try:
                 async for message in call:
-                    download.write(message.chunk, executable=message.executable)
+                    download.write(message.chunk)
             finally:
                 call.cancel()
 
@@ -271,6 +271,7 @@ class AsyncSession:
             await _retrying(receive, client._retry(idempotent=True))
             if isinstance(path, File):
                 download.check_size(path)
+                download.executable |= path.executable
             return await runtime.in_thread(download.finish)
 
     async def list_files(self) -> list[File]:

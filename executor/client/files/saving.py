@@ -42,7 +42,8 @@ def save(folder: LocalPath, file: File, *, overwrite: bool = False) -> Path:
     assert file.content is not None
     path = place(folder, file.path, overwrite=overwrite)
     with Download(path, overwrite, None) as download:
-        download.write(file.content, executable=file.executable)
+        download.write(file.content)
+        download.executable = file.executable
         download.finish()
     return path
 

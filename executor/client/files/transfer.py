@@ -82,7 +82,7 @@ class Download(ExitStack):
         self._to = to
         self._overwrite = overwrite
         self._progress = progress
-        self._executable = False
+        self.executable = False
         self._scratch: IO[bytes]
         if to is None:
             self._scratch = io.BytesIO()
@@ -101,10 +101,9 @@ class Download(ExitStack):
     def restart(self) -> None:
         self._scratch.seek(0)
         self._scratch.truncate()
-        self._executable = False
+        self.executable = False
 
-    def write(self, chunk: bytes, *, executable: bool = False) -> None:
-        self._executable |= executable
+    def write(self, chunk: bytes) -> None:
         self._scratch.write(chunk)
         if self._progress:
             self._progress(self._scratch.tell(), None)
@@ -122,7 +121,7 @@ class Download(ExitStack):
             return self._scratch.read()
         if isinstance(self._to, str | os.PathLike):
             self._scratch.close()
-            if self._executable:
+            if self.executable:
                 # For whoever the umask lets read it. Some file systems have no permissions.
                 with suppress(OSError):
                     mode = os.stat(self._scratch.name).st_mode

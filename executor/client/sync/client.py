@@ -260,7 +260,7 @@ class Session:
             call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
             try:
                 for message in call:
-                    download.write(message.chunk, executable=message.executable)
+                    download.write(message.chunk)
             finally:
                 call.cancel()
 
@@ -268,6 +268,7 @@ class Session:
             _retrying(receive, client._retry(idempotent=True))
             if isinstance(path, File):
                 download.check_size(path)
+                download.executable |= path.executable
             return runtime.in_thread(download.finish)
 
     def list_files(self) -> list[File]:
