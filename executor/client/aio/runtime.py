@@ -59,8 +59,13 @@ class Connection:
         # A task of its own, since anyio cancels every further await of a cancelled task.
         task = asyncio.create_task(action())
         self._shielded.add(task)
-        task.add_done_callback(self._shielded.discard)
+        task.add_done_callback(self._forget)
         await asyncio.shield(task)
+
+    def _forget(self, task: asyncio.Task[object]) -> None:
+        self._shielded.discard(task)
+        if not task.cancelled():
+            task.exception()  # A cancelled caller does not want it, and asyncio would log it.
 
     async def close(self) -> None:
         try:
