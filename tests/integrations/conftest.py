@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -27,16 +28,17 @@ FRAMEWORKS = {
 }
 
 
-class WithoutFrameworks(pytest.File):
+class WithoutFrameworks(pytest.Module):
     """Stands in for such a module, with one marked test that is skipped if it is selected."""
 
     def collect(self):
-        def skip():
-            pytest.skip(f"needs {', '.join(FRAMEWORKS[self.path.name])}")
-
-        test = pytest.Function.from_parent(self, name="test_frameworks", callobj=skip)
+        test = pytest.Function.from_parent(self, name="test_frameworks", callobj=lambda: None)
         test.add_marker(pytest.mark.frameworks)
+        test.add_marker(pytest.mark.skip(f"needs {', '.join(FRAMEWORKS[self.path.name])}"))
         yield test
+
+    def _getobj(self):
+        return ModuleType(self.path.stem)
 
 
 def pytest_pycollect_makemodule(module_path, parent):
