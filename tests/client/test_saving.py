@@ -48,6 +48,12 @@ def test_a_taken_name_gets_a_number_unless_overwriting(tmp_path):
     assert (tmp_path / "a.txt").read_bytes() == b"4"
 
 
+def test_a_saved_file_is_executable_only_if_it_was(tmp_path):
+    files = [{"path": "a", "content": b"", "executable": True}, {"path": "b", "content": b""}]
+    saved = Result("", pb.ExecuteResponse(files=files)).save(tmp_path)
+    assert [os.access(path, os.X_OK) for path in saved] == [True, False]
+
+
 def test_the_longest_name_can_be_saved_twice(tmp_path):
     name = "数" * 85
     assert len({save(tmp_path, name, b"x"), save(tmp_path, name, b"x")}) == 2
