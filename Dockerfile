@@ -2,11 +2,15 @@
 ARG BASE_IMAGE=debian:trixie-slim
 
 FROM ${BASE_IMAGE} AS system
-# The first line of packages is for the server, the second for the sandboxed code.
+# The first line of packages is for the server, the rest for the sandboxed code. Symbola has emoji
+# as outlines: matplotlib cannot draw the bitmaps of a colour font.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates libseccomp2 python3 python3-venv \
-        bzip2 file fonts-liberation jq procps tzdata unzip xz-utils zip \
+        bzip2 file jq nodejs procps tzdata unzip xz-utils zip \
+        fonts-liberation fonts-symbola fonts-tlwg-loma-otf \
+        fonts-lohit-beng-bengali fonts-lohit-deva fonts-lohit-gujr fonts-lohit-guru \
+        fonts-lohit-knda fonts-lohit-mlym fonts-lohit-orya fonts-lohit-taml fonts-lohit-telu \
     && rm -rf /var/lib/apt/lists/* \
     && find / -xdev -type f -perm /6000 -exec chmod ug-s {} + \
     && groupadd --gid 10001 executor \
@@ -34,12 +38,22 @@ COPY --from=apparmor /etc/apparmor.d/abi/3.0 /etc/apparmor.d/abi/
 
 # First the dependencies, through an empty package, so that a change of code reuses this layer.
 # pip compiles their bytecode, which a sandbox could not write.
-ARG EXTRAS=data,http,mcp
+ARG EXTRAS=data,heavy,http,mcp
 COPY pyproject.toml requirements.lock /source/
 RUN cd /source && mkdir executor jail_configs && touch README.md executor/__init__.py \
     && pip install --constraint requirements.lock ".[${EXTRAS}]" \
     && pip uninstall --yes nsjail-executor \
     && rm -r /source
+
+# `all` adds C, C++, Java, Go, Rust and R.
+ARG TOOLCHAINS=none
+RUN case "${TOOLCHAINS}" in none) exit 0 ;; all) ;; *) echo "TOOLCHAINS is none or all"; exit 1 ;; esac \
+    && apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        default-jdk-headless g++ gcc golang-go libc6-dev r-base-core rustc \
+    && rm -rf /var/lib/apt/lists/* \
+    && find / -xdev -type f -perm /6000 -exec chmod ug-s {} +
+
 # Not a bind mount, whose changes Podman 4's cache misses.
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-index --no-deps /wheel/*.whl && rm -r /wheel

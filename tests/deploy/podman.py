@@ -88,13 +88,15 @@ def base_image() -> str:
 
 def make(target: str) -> list[str]:
     """The command for a target of deploy/image.mk, with Podman as its engine."""
+    # Without the extra `heavy`, which is slow to install and which no test here imports.
+    arguments = f"--build-arg=BASE_IMAGE={base_image()} --build-arg=EXTRAS=data,http,mcp"
     return [
         "make",
         f"--file={ROOT / 'deploy/image.mk'}",
         target,
         "ENGINE=podman",
         f"IMAGE={IMAGE}",
-        f"BUILD_FLAGS=--isolation=chroot --network=host --build-arg=BASE_IMAGE={base_image()}",
+        f"BUILD_FLAGS=--isolation=chroot --network=host {arguments}",
         f"RUN_FLAGS={' '.join(TIDY)}",
     ]
 

@@ -12,6 +12,7 @@ import pytest
 from executor import AuthenticationError, Client, Limits, Status
 from tests.deploy import podman
 from tests.deploy.programs import ROOT, attempt, free_port, run
+from tests.hosts.test_programs import COPIERS, NODE
 
 # The first test to ask for the image waits for its build.
 pytestmark = [
@@ -29,6 +30,18 @@ def fibonacci(count):
     return numbers
 
 print(fibonacci(20))
+"""
+# Thai, nine scripts of India, and emoji.
+LETTERS_WITHOUT_A_FONT = """
+from matplotlib import font_manager
+fonts = [font_manager.get_font(font.fname) for font in font_manager.fontManager.ttflist]
+def is_drawn(letter):
+    for font in fonts:
+        if font.get_char_index(ord(letter)) and "Last" not in font.family_name:
+            font.clear()
+            font.load_char(ord(letter))
+            return len(font.get_path()[0]) > 0
+print([letter for letter in "กকकકਕಕകକகక📈🚀" if not is_drawn(letter)])
 """
 
 
@@ -85,11 +98,17 @@ def test_runs_fibonacci_and_stops_a_memory_hog_without_privilege(overrides, enfo
             stranger.run("1")
 
 
-def test_passes_the_api_tests():
+def test_passes_the_api_tests_and_has_fonts_and_node():
     with serving() as (_, address):
         env = {"EXECUTOR_TEST_ADDRESS": address, "EXECUTOR_TOKEN": TOKEN}
         command = (sys.executable, "-m", "pytest", "--quiet", "--only=unmarked", "tests/api")
         assert " passed" in run(*command, env=env)
+
+        with Client(address, token=TOKEN) as client:
+            assert client.run(LETTERS_WITHOUT_A_FONT).stdout == "[]\n"
+            for command in (COPIERS["coreutils"], COPIERS["grep"], NODE):
+                copied = client.run(f"set -e; seq 999 >a; {command}; cmp a b", language="bash")
+                assert (copied.status, copied.stderr) == (Status.OK, "")
 
 
 def test_stops_cleanly_as_pid_1():
