@@ -48,7 +48,7 @@ def pytest_here(*arguments, prefix=()):
 def pytest_in(guest, *arguments, prefix=(), wrapper=""):
     command = pytest_command(*arguments, patience=guest.PATIENCE, wrapper=wrapper)
     # Emulated, the data libraries would take minutes to load.
-    return guest.run(*prefix, "env", "EXECUTOR_PRELOAD=none", *command)
+    return guest.run(*prefix, "env", "EXECUTOR_PRELOAD=none", f"PYTHONPATH={ROOT}", *command)
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,8 @@ _FILES = {
     "etc/hostname": f"{HOSTNAME}\n",
     "etc/hosts": "127.0.0.1 localhost\n",
     "etc/machine-id": "1" * 32 + "\n",
+    # Files where the cache of bytecode would go. Emulated, a look at every module takes minutes.
+    **dict.fromkeys(["root/.cache", "tmp/nsjail-executor-0", f"tmp/nsjail-executor-{USER}"], ""),
     # Nothing of an ordinary boot starts: only this shell, and the user's systemd.
     "etc/systemd/system/shell.service": f"""
 [Unit]

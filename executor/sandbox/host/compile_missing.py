@@ -19,30 +19,29 @@ from pathlib import Path
 _LEFT_OUT = {"__pycache__", "dist-packages", "site-packages", "test", "tests"}
 
 
-def compile_tree(tree: str, in_jail: str, files: Path) -> int:
+def compile_tree(tree: Path, mirror: Path) -> int:
     compiled = 0
     for folder, subfolders, names in os.walk(tree):
         subfolders[:] = [name for name in subfolders if name not in _LEFT_OUT]
-        place = in_jail + folder.removeprefix(tree)
-        mirror = files / place.lstrip("/")
-        mirror.mkdir(parents=True, exist_ok=True)
-        # What a sandbox may not read as source, it may not read as bytecode.
-        mirror.chmod(0o700 | os.stat(folder).st_mode & 0o005)
-        for name in names:
-            source = Path(folder, name)
-            if name.endswith(".py") and not source.is_symlink() and os.access(source, os.R_OK):
-                compiled += _compile(source, mirror)
+        for source in (Path(folder, name) for name in names if name.endswith(".py")):
+            # A link may lead to a file that sandboxes cannot see.
+            if not source.is_symlink() and os.access(source, os.R_OK):
+                compiled += _compile(source, tree, mirror)
     return compiled
 
 
-def _compile(source: Path, mirror: Path) -> bool:
+def _compile(source: Path, tree: Path, mirror: Path) -> bool:
     own = Path(importlib.util.cache_from_source(str(source)))
-    cached = mirror / "__pycache__" / own.name
+    cached = mirror / own.relative_to(tree)
+    if _is_fresh(own, source):
+        cached.unlink(missing_ok=True)
+        return False
     if _is_fresh(cached, source):
         return False
-    cached.unlink(missing_ok=True)
-    if _is_fresh(own, source):
-        return False
+    # What a sandbox may not read as source, it may not read as bytecode.
+    for folder in reversed(source.relative_to(tree).parents):
+        (mirror / folder).mkdir(parents=True, exist_ok=True)
+        (mirror / folder).chmod(0o700 | (tree / folder).stat().st_mode & 0o005)
     try:
         py_compile.compile(str(source), str(cached), doraise=True)
     except py_compile.PyCompileError:  # a template, or an example for another version
@@ -81,9 +80,9 @@ def main() -> None:
         fcntl.flock(done, fcntl.LOCK_EX)  # another server may be at it
         done.seek(0)
         earlier = done.read().splitlines()
-        for tree in json.loads(sys.argv[2]):
-            if (line := json.dumps(tree)) not in earlier:
-                compiled += compile_tree(tree[0], tree[1], folder / "files")
+        for tree, in_jail, changed in json.loads(sys.argv[2]):
+            if (line := json.dumps([tree, changed])) not in earlier:
+                compiled += compile_tree(Path(tree), folder / "files" / in_jail.lstrip("/"))
                 print(line, file=done, flush=True)
     print(compiled)
 

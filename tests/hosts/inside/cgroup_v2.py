@@ -87,14 +87,21 @@ with Client.local(preload="none", mount=["/etc/hostname:/${NAME}"]) as client:
 """
 
 
-@pytest.mark.parametrize(
-    ("prefix", "enforcement"),
-    [(AS_USER, "cgroup_v2"), ([], "cgroup_v2"), (SETPRIV, "watchdog")],
-    ids=["user", "root", "user without a login"],
-)
-def test_private_server_takes_a_cgroup_where_systemd_gives_one(prefix, enforcement):
-    ended = subprocess.run([*prefix, sys.executable, "-c", LOCAL], capture_output=True, text=True)
-    assert (ended.stdout, ended.stderr) == (f"{enforcement} True\n", "")
+def output_of(prefix, code):
+    ended = subprocess.run([*prefix, sys.executable, "-c", code], capture_output=True, text=True)
+    assert not ended.stderr, ended.stderr
+    return ended.stdout
+
+
+def test_private_server_takes_a_cgroup_from_systemd():
+    assert output_of(AS_USER, LOCAL) == "cgroup_v2 True\n"
+
+
+def test_root_gets_a_scope_and_a_user_without_a_login_goes_on_quietly():
+    code = "import subprocess; from executor.client.local import in_own_cgroup\n"
+    code += "subprocess.run([*in_own_cgroup(), 'cat', '/proc/self/cgroup'])"
+    assert output_of([], code).endswith(".scope\n")
+    assert output_of(SETPRIV, code) == Path("/proc/self/cgroup").read_text()
 
 
 def test_make_run_takes_a_cgroup():
