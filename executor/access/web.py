@@ -29,7 +29,15 @@ class Guard:
     The app finds the caller's name in `scope["owner"]`. It is "" when there are no tokens.
     """
 
-    def __init__(self, app: App, *, tokens: Tokens, address: str) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        tokens: Tokens,
+        address: str,
+        on_bad_token: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_bad_token = on_bad_token
         self._app = app
         self._tokens = tokens
         self._checks_host = is_loopback(address) and not tokens
@@ -50,6 +58,7 @@ class Guard:
             message = "Without tokens the Host header must be localhost or a loopback address."
             await send_error(send, HTTPStatus.FORBIDDEN, "BAD_HOST", message)
         elif owner is None:
+            self._on_bad_token()
             message = "Send a valid token in the header `Authorization: Bearer TOKEN`."
             await send_error(send, HTTPStatus.UNAUTHORIZED, "BAD_TOKEN", message)
         elif scope["method"] == "POST" and media_type != "application/json":
@@ -59,10 +68,13 @@ class Guard:
             await self._app({**scope, "owner": owner}, receive, send)
 
 
-async def send_error(send: Send, status: HTTPStatus, reason: str, message: str) -> None:
-    """Answers with `{"error": {"code", "reason", "message"}}`."""
+def error_body(status: HTTPStatus, reason: str, message: str) -> bytes:
     error = {"code": status.value, "reason": reason, "message": message}
-    body = json.dumps({"error": error}).encode()
+    return json.dumps({"error": error}).encode()
+
+
+async def send_error(send: Send, status: HTTPStatus, reason: str, message: str) -> None:
+    body = error_body(status, reason, message)
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     if status is HTTPStatus.UNAUTHORIZED:
         headers.append((b"www-authenticate", b"Bearer"))

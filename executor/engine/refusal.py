@@ -1,19 +1,6 @@
 """The errors of the API."""
 
-import enum
-
-
-class Reason(enum.Enum):
-    """The proto's reasons. The server gives each its status code."""
-
-    BAD_REQUEST = enum.auto()
-    BAD_TOKEN = enum.auto()
-    SESSION_NOT_FOUND = enum.auto()
-    FILE_NOT_FOUND = enum.auto()
-    WORKSPACE_FULL = enum.auto()
-    SERVER_BUSY = enum.auto()
-    NOT_SERVING = enum.auto()
-    SANDBOX_LOST = enum.auto()
+from executor.api.reasons import Reason
 
 
 class Refusal(Exception):

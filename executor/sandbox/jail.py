@@ -9,7 +9,9 @@ import socket
 import subprocess
 from collections.abc import Callable
 
-from executor.guest.protocol import wire
+from executor.guest.boot import linux
+from executor.guest.protocol import frames
+from executor.guest.protocol.messages import NOT_FORKED, Ended, Fork
 from executor.sandbox.host.blueprint import Blueprint
 
 from .errors import SandboxError
@@ -22,18 +24,20 @@ OnEnd = Callable[[int | None], None]
 class Jail:
     def __init__(self, blueprint: Blueprint, libraries: list[str]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._serials = itertools.count()
+        self._ids = itertools.count()
         self._on_end: dict[int, OnEnd] = {}
         self.ended = asyncio.Event()
+        # Called when the template has died, and every sandbox with it.
+        self.on_loss: set[Callable[[], None]] = set()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs, open(os.memfd_create("jail.cfg"), "w") as config:
+        with theirs, open(linux.memfd_create("jail.cfg"), "w") as config:
             config.write(blueprint.nsjail_config)
             config.flush()
             # Only nsjail and the template write to it, and only as they start or fail.
-            self._log = open(os.memfd_create("jail.log"), "rb")  # noqa: SIM115
+            self._log = open(linux.memfd_create("jail.log"), "rb")  # noqa: SIM115
             channel = str(theirs.fileno())
             options = ["--config", f"/proc/self/fd/{config.fileno()}", "--pass_fd", channel]
-            template = [blueprint.python, "-s", "-m", "_executor.boot.template", channel]
+            template = [blueprint.python, "-s", "-m", "_executor", channel]
             try:
                 self._process = subprocess.Popen(
                     [blueprint.nsjail, *options, "--", *template],
@@ -64,18 +68,14 @@ class Jail:
             raise SandboxError(self.last_words() or "the template did not start")
         self._loop.add_reader(self._socket, self._read)
 
-    def fork(
-        self, uid: int, disk_bytes: int, cgroups: int, passed: list[int], on_end: OnEnd
-    ) -> None:
-        """Has the template fork a worker. See `wire.FORK`."""
-        serial = next(self._serials)
+    def fork(self, order: Fork, passed: dict[str, int], on_end: OnEnd) -> None:
+        """Has the template fork a worker."""
+        id = next(self._ids) % (1 << 32)
         try:
-            socket.send_fds(
-                self._socket, [wire.FORK.pack(serial, uid, disk_bytes, cgroups)], passed
-            )
+            frames.send_with(self._socket, id, order, passed)
         except OSError as error:
             raise SandboxError(f"the template takes no orders: {error.strerror}") from None
-        self._on_end[serial] = on_end
+        self._on_end[id] = on_end
 
     def last_words(self) -> str:
         lines = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
@@ -97,16 +97,16 @@ class Jail:
 
     def _read(self) -> None:
         try:
-            message = self._socket.recv(wire.ENDED.size)
+            id, message, _ = frames.receive_with(self._socket)
         except BlockingIOError:
             return
         except OSError:
-            message = b""
-        if not message:
+            message = None
+        if isinstance(message, Ended):
+            status = message.wait_status
+            self._on_end.pop(id)(None if status == NOT_FORKED else status)
+        else:
             self._lose()
-            return
-        serial, status = wire.ENDED.unpack(message)
-        self._on_end.pop(serial)(None if status == wire.NOT_FORKED else status)
 
     def _lose(self) -> None:
         if not self.ended.is_set():
@@ -114,3 +114,5 @@ class Jail:
             self._loop.remove_reader(self._socket)
             while self._on_end:
                 self._on_end.popitem()[1](None)
+            while self.on_loss:
+                self.on_loss.pop()()

@@ -34,7 +34,7 @@ class Janitor:
             for step in steps:
                 try:
                     step()
-                except OSError:
+                except Exception:
                     _log.exception("cannot remove part of a sandbox")
             if self._chores.empty():
                 # By then the next ones have died, and are removed without a wait for each.

@@ -15,10 +15,12 @@ from .errors import SandboxError
 from .jail import Jail
 from .janitor import Janitor
 from .sandbox import Sandbox
+from .tasks import spawn
 
 # A new spare is forked after a short call has ended, not while it runs.
 _REFILL_SECONDS = 0.005
 _DISCARD_SECONDS = 0.002
+_RETRY_SECONDS = (0.005, 0.005, 0.02, 0.1, 0.4)
 # Under load a spare is taken sooner than this, and warming it would only double the work.
 _WARM_SECONDS, _WARM_PANDAS_SECONDS = 0.03, 0.25
 _log = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class Pool:
     async def start(self) -> None:
         """Returns once the lean template can fork. The others load meanwhile."""
         self._supervisors = [
-            asyncio.create_task(self._supervise(template)) for template in self._templates.values()
+            spawn(self._supervise(template)) for template in self._templates.values()
         ]
         lean = self._templates[templates.LEAN]
         await lean.settled.wait()
@@ -76,15 +78,12 @@ class Pool:
     async def take(self, wanted: str, allowance: Allowance, *, patient: bool = True) -> Sandbox:
         """A sandbox from the wanted template if it is up, or if `patient` soon will be."""
         await self._janitor.keep_up()
-        # A spare may have been killed as it waited, or its template may just have died.
-        for tries_left in reversed(range(self._spares + 2)):
-            try:
+        # A template may just have died, or a keeper that waited. Dead spares cost no try.
+        for pause in _RETRY_SECONDS:
+            with contextlib.suppress(SandboxError):
                 return await self._take(await self._choose(wanted, patient), allowance)
-            except SandboxError:
-                if not tries_left:
-                    raise
-                await asyncio.sleep(0.005)
-        raise AssertionError
+            await asyncio.sleep(pause)
+        return await self._take(await self._choose(wanted, patient), allowance)
 
     def discard(self, sandbox: Sandbox) -> None:
         """Closes a sandbox in a moment, so that its end does not compete with its answer."""
@@ -116,6 +115,9 @@ class Pool:
         raise SandboxError(best.failure)
 
     async def _take(self, template: _Template, allowance: Allowance) -> Sandbox:
+        while template.spares and _is_dead(template.spares[0]):
+            _close_made(template.spares.popleft())
+            self._refill(template)
         if template.spares and allowance.disk_bytes == self._usual.disk_bytes:
             making = template.spares.popleft()
             if not (template.spares and template.spares[0].done()):
@@ -127,7 +129,7 @@ class Pool:
             making = self._make(template, allowance)
         try:
             sandbox = making.result() if making.done() else await asyncio.shield(making)
-            if sandbox.worker.ended.is_set():
+            if not sandbox.interpreter.alive:
                 raise SandboxError("a spare has died")
             sandbox.lease(allowance)
         except BaseException as error:
@@ -166,8 +168,9 @@ class Pool:
             try:
                 await self._run(template)
                 pause = 0.1
-            except (SandboxError, OSError) as error:
-                template.failure = str(error)
+            except Exception as error:  # whatever it is, someone waits to hear of it
+                known = isinstance(error, SandboxError | OSError)
+                template.failure = str(error) if known else repr(error)
                 template.settled.set()
                 pause = min(pause * 4, 60)
             await asyncio.sleep(pause)
@@ -192,6 +195,10 @@ class Pool:
             while template.spares:
                 template.spares.pop().add_done_callback(_close_made)
             await jail.close()
+
+
+def _is_dead(making: asyncio.Task[Sandbox]) -> bool:
+    return making.done() and bool(making.exception() or not making.result().interpreter.alive)
 
 
 def _close_made(making: asyncio.Task[Sandbox]) -> None:

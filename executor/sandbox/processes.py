@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from executor.guest.boot import linux
 
 # Any other error, such as no descriptor being left, must not pass for a process that has ended.
 GONE = (FileNotFoundError, ProcessLookupError)
+_SIGNALLED = 0x400  # in the flags of a process that a signal is ending
+_SHARED_MAPPING = re.compile(rb"s \w+ \w+:\w+ (\d+) ")
 
 
 def read(path: str) -> bytes:
@@ -14,6 +20,15 @@ def read(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 1 << 14)
+    finally:
+        os.close(descriptor)
+
+
+def read_all(path: str) -> bytes:
+    """For a list of the kernel's, which comes a page at a time."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
     finally:
         os.close(descriptor)
 
@@ -35,7 +50,7 @@ def children(parents: Iterable[int]) -> list[int]:
     for parent in parents:
         for thread in threads(parent):
             with contextlib.suppress(*GONE):
-                found += map(int, read(f"/proc/{parent}/task/{thread}/children").split())
+                found += map(int, read_all(f"/proc/{parent}/task/{thread}/children").split())
     return found
 
 
@@ -54,21 +69,44 @@ def namespace(pid: int) -> str | None:
         return None
 
 
-def is_zombie(pid: int) -> bool:
+class Stat(NamedTuple):
+    state: bytes
+    threads: int
+    # Of the children that it has collected, so it grows with each of them.
+    childrens_faults: int
+    killed: bool
+
+
+def stat(pid: int | str) -> Stat | None:
     try:
         state, *fields = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     except (*GONE, ValueError):
-        return True
-    threads = int(fields[16])  # the first may have ended before the rest
-    return state == b"Z" and threads <= 1
+        return None
+    killed = int(fields[5]) & _SIGNALLED or int(fields[27]) >> signal.SIGKILL - 1 & 1
+    return Stat(state, int(fields[16]), int(fields[7]), bool(killed))
+
+
+def is_zombie(pid: int) -> bool:
+    found = stat(pid)
+    # The first thread may have ended before the rest.
+    return found is None or (found.state == b"Z" and found.threads <= 1)
+
+
+def mapped_inodes(pids: Iterable[int]) -> set[int]:
+    """Of the files that these have mapped as shared, which they can change with no other trace."""
+    found: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(*GONE, PermissionError):
+            found.update(map(int, _SHARED_MAPPING.findall(read_all(f"/proc/{pid}/maps"))))
+    return found
 
 
 def send(pid: int, number: signal.Signals, *, within: str | None) -> None:
     """Signals a process only if it is in this pid namespace, since its id may have been reused."""
     with contextlib.suppress(OSError):
-        pidfd = os.pidfd_open(pid)
+        pidfd = linux.pidfd_open(pid)
         try:
             if within is not None and namespace(pid) == within:
-                signal.pidfd_send_signal(pidfd, number)
+                linux.pidfd_send_signal(pidfd, number)
         finally:
             os.close(pidfd)

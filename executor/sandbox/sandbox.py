@@ -1,4 +1,4 @@
-"""A sandbox: private files, a meter, and a worker with its keeper. It is never used twice."""
+"""A sandbox: private files, a meter, and an interpreter. It is never used twice."""
 
 import contextlib
 import dataclasses
@@ -6,12 +6,14 @@ import functools
 import os
 from collections.abc import Callable
 
-from executor.guest.protocol import wire
+from executor.guest.protocol import places
+from executor.guest.protocol.frames import FrameError
+from executor.guest.protocol.messages import Claim, Fork, Warm
 from executor.sandbox.host.users import Users
 from executor.sandbox.meters.meter import Allowance, Enforcer, Meter
 
 from .errors import SandboxError
-from .interpreter import Worker
+from .interpreter import Interpreter
 from .jail import Jail
 from .janitor import Janitor
 from .workspace import Workspace
@@ -22,16 +24,17 @@ _IDLE_CORES = 0.1
 class Sandbox:
     """Owns every process, descriptor and cgroup of one sandbox, and releases them in `close`."""
 
-    worker: Worker
+    interpreter: Interpreter
     workspace: Workspace
     meter: Meter
 
     def __init__(self, jail: Jail, allowance: Allowance, janitor: Janitor) -> None:
         self.jail, self.allowance, self._janitor = jail, allowance, janitor
-        self._workers: set[Worker] = set()
+        self._interpreters: set[Interpreter] = set()
         self._mounts: int | None = None
-        self._leased = self._resting = False
+        self._cores: float | None = None  # in force; None until it is leased
         self.closed = False
+        self.on_close: list[Callable[[], None]] = []
         # Run last first, once the processes are gone.
         self._remains: list[Callable[[], None]] = []
 
@@ -42,7 +45,7 @@ class Sandbox:
             self.meter = enforcer.new_meter()
             self._remains.append(self.meter.remove)
             self.meter.allow(self.allowance)
-            self.worker = await self._fork()
+            self.interpreter = await self._fork(generation=0)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -50,77 +53,90 @@ class Sandbox:
             raise
 
     def warm(self, with_pandas: bool) -> None:
-        if not (self._leased or self.closed):
-            self.worker.send_now(wire.encode(wire.Kind.WARM, b"pandas" if with_pandas else b""))
+        if self._cores is None and not self.closed:
+            self.interpreter.tell(Warm(with_pandas))
 
     def lease(self, allowance: Allowance) -> None:
         """Fits a spare to the call or session that gets it."""
-        self.allowance, self._leased = allowance, True
+        self.allowance, self._cores = allowance, allowance.cpu_cores
         self.meter.allow(allowance)
-        self.meter.watch(self.worker, self.workspace)
+        self.meter.watch(self.interpreter, self.workspace)
 
-    async def add_worker(self) -> Worker:
-        """A new worker, in namespaces of its own, with this sandbox's files and limits."""
-        worker = await self._fork()
+    async def add_interpreter(self) -> Interpreter:
+        """A new one, in namespaces of its own, with this sandbox's files and limits."""
+        added = await self._fork(self.interpreter.generation + 1)
         try:
-            self.meter.watch(worker, self.workspace)
+            self.meter.watch(added, self.workspace)
         except OSError as error:
-            self.dismiss(worker)
+            self.dismiss(added)
             raise SandboxError(str(error)) from error
-        return worker
+        return added
 
-    async def replace_worker(self) -> None:
-        successor = await self.add_worker()
-        self.dismiss(self.worker)
-        self.worker = successor
+    async def replace_interpreter(self) -> None:
+        successor = await self.add_interpreter()
+        successor.tell(Claim(places.CALL_TAG))
+        successor.on_output = self.interpreter.on_output
+        self.dismiss(self.interpreter)
+        self.interpreter = successor
 
-    def dismiss(self, worker: Worker) -> None:
-        if worker in self._workers:
-            self._workers.remove(worker)
-            self._janitor.add([worker.close()])
+    def dismiss(self, interpreter: Interpreter) -> None:
+        if interpreter in self._interpreters:
+            self._interpreters.remove(interpreter)
+            self._janitor.add([interpreter.close()])
 
-    def rest(self, resting: bool) -> None:
+    def throttle(self) -> None:
         """Between a session's calls, its background processes get little CPU."""
-        if resting != self._resting and not self.closed:
-            self._resting = resting
-            cores = min(self.allowance.cpu_cores, _IDLE_CORES if resting else float("inf"))
-            self.meter.allow(dataclasses.replace(self.allowance, cpu_cores=cores))
+        self._give_cores(min(self.allowance.cpu_cores, _IDLE_CORES))
+
+    def unthrottle(self) -> None:
+        self._give_cores(self.allowance.cpu_cores)
 
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
-        burials = [worker.close() for worker in self._workers]
-        self._workers.clear()
+        burials = [interpreter.close() for interpreter in self._interpreters]
+        self._interpreters.clear()
         # Dying takes CPU too, and the janitor waits for it.
-        if self._leased and (self._resting or self.allowance.cpu_cores < 1):
+        if self._cores is not None and self._cores < 1:
             with contextlib.suppress(OSError):
-                self.meter.allow(dataclasses.replace(self.allowance, cpu_cores=1))
+                self._give_cores(1)
+        self.closed = True
+        for action in self.on_close:
+            action()
         self._janitor.add([*burials, *reversed(self._remains)])
 
-    async def _fork(self) -> Worker:
+    def _give_cores(self, cores: float) -> None:
+        if cores != self._cores and not self.closed:
+            self.meter.allow(dataclasses.replace(self.allowance, cpu_cores=cores))
+            self._cores = cores
+
+    async def _fork(self, generation: int) -> Interpreter:
         if self.closed:
             raise SandboxError("the sandbox has ended")
-        worker, cgroups = Worker(), []
+        forked, cgroups = None, []
         try:
+            forked = Interpreter(generation)
             cgroups = self.meter.open_cgroups()
-            disk_bytes = self.allowance.disk_bytes
-            handles = await worker.start(self.jail, self._uid, disk_bytes, cgroups, self._mounts)
+            passed = {f"cgroup{number}": cgroup for number, cgroup in enumerate(cgroups)}
+            passed |= {} if self._mounts is None else {"mounts": self._mounts}
+            order = Fork(self._uid, self.allowance.disk_bytes)
+            handles = await forked.start(self.jail, order, passed)
         except BaseException as error:
-            self._janitor.add([worker.close()])
-            if isinstance(error, OSError | wire.FrameError):
+            if forked:
+                self._janitor.add([forked.close()])
+            if isinstance(error, OSError | FrameError):
                 raise SandboxError(str(error)) from error
             raise
         finally:
             for descriptor in cgroups:
                 os.close(descriptor)
-        self._workers.add(worker)
+        self._interpreters.add(forked)
         if self._mounts is None:
             self.workspace, self._mounts = Workspace(handles[0]), handles[1]
             self._remains += [self.workspace.close, functools.partial(os.close, self._mounts)]
         else:
             self._janitor.add([functools.partial(os.close, handle) for handle in handles])
         if self.closed:
-            self.dismiss(worker)
+            self.dismiss(forked)
             raise SandboxError("the sandbox has ended")
-        return worker
+        return forked

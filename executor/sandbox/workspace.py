@@ -4,7 +4,6 @@ A link opened through the workspace's descriptor would resolve on the host, so t
 to follow none, in any part of a path.
 """
 
-import contextlib
 import ctypes
 import errno
 import os
@@ -14,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from executor.guest.protocol import wire
+from executor.guest.protocol import places
 
 MOST_PATH_BYTES = 1024
 _MOST_NAME_BYTES = 255
@@ -30,24 +29,32 @@ class Entry(NamedTuple):
     size: int
     inode: int
     modified_ns: int
+    changed_ns: int  # which `cp -p` and `touch` cannot set back
+    executable: bool
+    accessed_ns: int
+
+    @property
+    def version(self) -> int:
+        """Changes with the file, unless it is written through a memory map."""
+        return hash(self[:-1])
 
 
 def relative_path(path: str) -> str:
     """The plain form of a path that a request gives. Raises ValueError with what is wrong."""
-    for root in (wire.WORKSPACE, wire.WORKSPACE_ALIAS):
+    for root in (places.WORKSPACE, places.WORKSPACE_ALIAS):
         if path.startswith(f"{root}/"):
             path = path.removeprefix(root).lstrip("/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if path.startswith("/") or ".." in parts:
-        raise ValueError(f"must stay inside {wire.WORKSPACE}, without '..'")
+        raise ValueError(f"must stay inside {places.WORKSPACE}, without '..'")
     if not parts or path.endswith("/") or "\0" in path:
         raise ValueError("must name a file")
     if len(path.encode()) > MOST_PATH_BYTES:
         raise ValueError(f"is longer than {MOST_PATH_BYTES} bytes")
     if any(len(part.encode()) > _MOST_NAME_BYTES for part in parts):
         raise ValueError(f"has a name longer than {_MOST_NAME_BYTES} bytes")
-    if parts[0].startswith(wire.PARTIAL_PREFIX):
-        raise ValueError(f"must not start with {wire.PARTIAL_PREFIX}")
+    if parts[0].startswith(places.PARTIAL_PREFIX):
+        raise ValueError(f"must not start with {places.PARTIAL_PREFIX}")
     return "/".join(parts)
 
 
@@ -74,16 +81,13 @@ class Workspace:
 
     def open(self, path: str) -> BinaryIO:
         """Opens a regular file, or raises OSError."""
-        descriptor = self._open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block
+        descriptor = self._open(
+            path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOATIME
+        )  # a FIFO would block
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise OSError(errno.EINVAL, "not a regular file")
         return open(descriptor, "rb", buffering=0)
-
-    def entry(self, path: str) -> Entry | None:
-        with contextlib.suppress(OSError), self.open(path) as file:
-            return _entry(path, os.fstat(file.fileno()))
-        return None
 
     def walk(self) -> Iterator[Entry | None]:
         """Yields each regular file, and None for what has no path that a response could hold."""
@@ -131,9 +135,17 @@ def _scan(
                 yield None
             elif stat.S_ISDIR(info.st_mode):
                 folders.append(f"{path}/")
-            elif stat.S_ISREG(info.st_mode) and not path.startswith(wire.PARTIAL_PREFIX):
-                yield _entry(path, info)
+            elif stat.S_ISREG(info.st_mode) and not path.startswith(places.PARTIAL_PREFIX):
+                yield entry_of(path, info)
 
 
-def _entry(path: str, info: os.stat_result) -> Entry:
-    return Entry(path, info.st_size, info.st_ino, info.st_mtime_ns)
+def entry_of(path: str, info: os.stat_result) -> Entry:
+    return Entry(
+        path,
+        info.st_size,
+        info.st_ino,
+        info.st_mtime_ns,
+        info.st_ctime_ns,
+        bool(info.st_mode & 0o100),
+        info.st_atime_ns,
+    )

@@ -3,25 +3,23 @@
 import os
 import re
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from executor.access.address import Address
 from executor.access.tokens import Tokens
-from executor.engine.refusal import Reason, Refusal
-from executor.engine.run.call import Caller
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.service import Caller
 from executor.sandbox.errors import HostError
 from executor.sandbox.host.installation import Environment
 from executor.sandbox.host.setup import CGROUP_REMEDY
 
-from . import errors
 from .settings import Settings
 
 _TRACEPARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-")
-_OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 
 def load_tokens(settings: Settings) -> Tokens:
@@ -76,7 +74,7 @@ def _read(file: Path | None) -> bytes | None:
 
 def check_exposure(settings: Settings, tokens: Tokens, no_cgroup: str | None) -> None:
     for address in (settings.listen, settings.http_listen):
-        if address is None or Address.parse(address, unix=True).is_loopback:
+        if address is None or address.is_loopback:
             continue
         if not (tokens or settings.tls_client_ca or settings.allow_unauthenticated):
             raise HostError(
@@ -96,37 +94,14 @@ def check_secrets(settings: Settings, environment: Environment) -> None:
             raise HostError(f"{file} lies in a folder that the code can read. Move it elsewhere.")
 
 
-def caller_of(headers: Mapping[str, Any], tokens: Tokens) -> Caller:
-    name = tokens.owner(headers.get("authorization")) if tokens else ""
-    if name is None:
+def authenticate(context: "grpc.aio.ServicerContext[Any, Any]", tokens: Tokens) -> Caller:
+    headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+    tenant = tokens.owner(headers.get("authorization")) if tokens else ""
+    if tenant is None:
         raise Refusal(Reason.BAD_TOKEN, "send a valid token as `authorization: Bearer TOKEN`")
-    return Caller(name, trace_id_of(headers))
+    return caller_of(tenant, headers, context.peer())
 
 
-def trace_id_of(headers: Mapping[str, Any]) -> str:
+def caller_of(tenant: str, headers: Mapping[str, Any], connection: str) -> Caller:
     trace = _TRACEPARENT.match(headers.get("traceparent", ""))
-    return trace[1] if trace else ""
-
-
-class Gate(grpc.aio.ServerInterceptor):
-    """Turns away a call with no valid token before its message is read."""
-
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        try:
-            if not handler_call_details.method.startswith(_OPEN_TO_ALL):
-                caller_of(dict(handler_call_details.invocation_metadata), self._tokens)
-        except Refusal as error:
-            refusal = error
-
-            async def turn_away(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-                await errors.abort(context, refusal)
-
-            return grpc.stream_stream_rpc_method_handler(turn_away)
-        return await continuation(handler_call_details)
+    return Caller(tenant, trace[1] if trace else "", connection, headers)

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from executor.engine.engine import Engine
 from executor.engine.limits import allowance
-from executor.engine.scheduler import Admission
+from executor.engine.local import LocalService
+from executor.engine.scheduler import Scheduler
+from executor.engine.sessions.sessions import Sessions
 from executor.sandbox import templates
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.host import blueprint, machine
@@ -17,7 +18,7 @@ from .settings import Settings
 
 
 @contextlib.asynccontextmanager
-async def build(settings: Settings) -> AsyncIterator[tuple[Engine, sizing.Sizing]]:
+async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.Sizing]]:
     """The engine refuses all work until `start` has seen it run code."""
     sizes = sizing.size(settings, machine.measure())
     code_environment = environment.inspect(settings.python, settings.mount)
@@ -34,27 +35,27 @@ async def build(settings: Settings) -> AsyncIterator[tuple[Engine, sizing.Sizing
         templates=templates.STARTED[settings.preload],
         spares=settings.spares,
     ) as prepared:
-        admission = Admission(
-            prepared.enforcer,
+        scheduler = Scheduler(
+            prepared,
             running=sizes.running,
             queued=sizes.queued,
+            sessions=sizes.sessions,
             memory_bytes=sizes.total_memory_bytes,
         )
-        engine = Engine(
-            prepared,
+        sessions = Sessions(
+            scheduler,
             sizes.policy,
-            admission,
-            most_sessions=sizes.sessions,
             idle_seconds=sizes.idle_seconds,
             most_idle_seconds=settings.max_idle_timeout,
         )
+        engine = LocalService(prepared, sizes.policy, scheduler, sessions)
         try:
             yield engine, sizes
         finally:
             await engine.close()
 
 
-async def start(engine: Engine) -> None:
+async def start(engine: LocalService) -> None:
     try:
         await engine.start()
     except SandboxError as error:

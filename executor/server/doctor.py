@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import AsyncGenerator
 from typing import Any, Literal, NamedTuple
 
-from executor.engine.engine import Engine
+from executor.engine.local import LocalService
 from executor.engine.refusal import Refusal
-from executor.engine.run.call import Caller
+from executor.engine.service import Caller
 from executor.sandbox.errors import HostError, SandboxError
 from executor.sandbox.host import diagnosis
 from executor.sandbox.host.setup import CGROUP_REMEDY, Host
@@ -102,13 +102,14 @@ def _host(host: Host, failure: SandboxError | None) -> list[Finding]:
     return [*findings, Finding("ok", "cgroups", f"{version}, beneath the server's own")]
 
 
-async def _protections(engine: Engine) -> AsyncGenerator[Finding]:
+async def _protections(engine: LocalService) -> AsyncGenerator[Finding]:
     async def trial(
         subject: str, fine: str, code: str, status: int = pb.STATUS_OK, **limits: Any
     ) -> Finding:
         request = pb.ExecuteRequest(code=code, limits=pb.Limits(**limits))
         try:
-            response = await engine.submit(request, Caller("", "")).wait()
+            with Caller() as caller:
+                response = await engine.execute(request, caller)
         except Refusal as refusal:
             return Finding("FAIL", subject, f"cannot be tried: {refusal.message}")
         if response.status == status:

@@ -8,14 +8,15 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Coroutine
+from typing import Any
 
+from executor.access.address import Address
 from executor.access.tokens import Tokens
-from executor.engine.engine import Engine
-from executor.server.cluster import replicas
-from executor.server.cluster.replicas import Replicas
-from executor.server.cluster.router import Router
+from executor.engine.local import LocalService
+from executor.engine.service import Service
+from executor.server.cluster import router
 from executor.server.grpc.listener import Listener, listen
-from executor.server.grpc.servicer import Servicer
 from executor.server.telemetry import logs
 
 from . import access, assembly
@@ -36,6 +37,13 @@ class _Stop:
         if with_stdin:
             threading.Thread(target=self._await_end_of_stdin, daemon=True).start()
 
+    async def unless_asked(self, work: Coroutine[Any, Any, None]) -> bool:
+        """Whether the work came to its end first."""
+        tasks = asyncio.create_task(work), asyncio.create_task(self.asked.wait())
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        tasks[1].cancel()
+        return not tasks[0].cancel() and tasks[0].result() is None
+
     def _on_signal(self) -> None:
         self.now = self.asked.is_set()
         self.asked.set()
@@ -52,19 +60,22 @@ class _Stop:
 async def serve(settings: Settings) -> None:
     """Raises HostError if this host cannot serve safely."""
     stop = _Stop(with_stdin=settings.stop_with_stdin)
-    tokens, others = access.load_tokens(settings), replicas.configure(settings)
+    tokens, replicas = access.load_tokens(settings), router.configure(settings)
     async with contextlib.AsyncExitStack() as stack:
         engine, sizes = await stack.enter_async_context(assembly.build(settings))
         access.check_exposure(settings, tokens, engine.host.no_cgroup)
-        engine.observers.append(logs.log_execution)
-        if others:
-            engine.new_session_id = others.ids.new
-            stack.push_async_callback(others.peers.close)
-        listener, addresses = await _open_listeners(stack, settings, engine, sizes, tokens, others)
+        engine.calls.observers.append(logs.log_execution)
+        routed = None
+        if replicas:
+            routed, engine.sessions.new_id = router.Router(engine, *replicas), replicas[0].new
+            stack.push_async_callback(routed.peers.close)
+        service = routed or engine
+        listener, addresses = await _open_listeners(stack, settings, engine, sizes, tokens, service)
         stack.push_async_callback(engine.close)  # while its callers can still be answered
-        if others:
-            await others.peers.check_tls(listener.address, others.ids.address)
-        await assembly.start(engine)
+        if routed and settings.advertise:
+            await routed.peers.check_tls(listener.address, settings.advertise)
+        if not await stop.unless_asked(assembly.start(engine)):
+            return
         gc.freeze()  # full collections would otherwise pause calls to look at all that is imported
         await listener.set_healthy(True)
         _log.info("serving", extra=addresses)
@@ -73,31 +84,30 @@ async def serve(settings: Settings) -> None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
         await listener.set_healthy(False)
-        await _drain(engine, others, settings, stop)
+        await _drain(engine, routed, settings, stop)
     _log.info("stopped")
 
 
 async def _open_listeners(
     stack: contextlib.AsyncExitStack,
     settings: Settings,
-    engine: Engine,
+    engine: LocalService,
     sizes: Sizing,
     tokens: Tokens,
-    others: Replicas | None,
-) -> tuple[Listener, dict[str, str]]:
+    service: Service,
+) -> tuple[Listener, dict[str, Address]]:
     """gRPC's listener, and the addresses of all. What is off is not even imported."""
     # Room for file transfers and health checks, and for refusals to carry their reason.
     most_calls = 2 * (sizes.running + sizes.queued) + 1024
-    servicer = Router(engine, tokens, others) if others else Servicer(engine, tokens)
     listener = await stack.enter_async_context(
-        listen(settings, servicer, tokens, most_calls=most_calls)
+        listen(settings, service, tokens, most_calls=most_calls)
     )
     addresses = {"address": listener.address}
     if address := settings.http_listen:
         from executor.server.http import app as http_app
         from executor.server.http import listener as http_listener
 
-        app = http_app.make(engine, others, tokens, address)
+        app = http_app.make(service, tokens, address)
         addresses["http_address"] = await stack.enter_async_context(
             http_listener.listen(address, app, access.load_https(settings), most_calls=most_calls)
         )
@@ -106,22 +116,24 @@ async def _open_listeners(
         from executor.server.telemetry import metrics
 
         measured = metrics.Metrics(engine, sizes)
-        engine.observers.append(measured.observe)
+        engine.calls.observers.append(measured.observe)
         addresses["metrics_address"] = await stack.enter_async_context(
             metrics_listener.listen(address, measured.render, lambda: bool(listener.healthy))
         )
     return listener, addresses
 
 
-async def _drain(engine: Engine, others: Replicas | None, settings: Settings, stop: _Stop) -> None:
+async def _drain(
+    engine: LocalService, routed: router.Router | None, settings: Settings, stop: _Stop
+) -> None:
     engine.makes_sandboxes, engine.serves_sessions = False, settings.drain_sessions
     _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
     deadline = time.monotonic() + settings.shutdown_grace
     while not stop.now and time.monotonic() < deadline:
         if not (
-            engine.admission.admitted
-            or any(settings.drain_sessions or each.busy for each in engine.sessions.values())
-            or (others and others.peers.in_use)
+            engine.scheduler.admitted
+            or any(settings.drain_sessions or each.busy for each in engine.sessions)
+            or (routed and routed.peers.in_use)
         ):
             return
         await asyncio.sleep(0.05)

@@ -1,36 +1,34 @@
 """Every setting, defined once. `foo_bar` is the flag --foo-bar and variable EXECUTOR_FOO_BAR."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, DirectoryPath, Field, FilePath
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    DirectoryPath,
+    Field,
+    FilePath,
+    PlainValidator,
+)
+
+from executor.access.address import Address
 
 
-def _host_and_port(address: str) -> str:
-    match = re.fullmatch(r"(?!unix:)(\[[\w:.%]+\]|[\w.-]{1,253}):(\d{1,5})", address, re.ASCII)
-    if not match or int(match[2]) > 65535:
-        raise ValueError("must be HOST:PORT, as in 127.0.0.1:50051 or [::1]:50051")
-    return address
+def _address(given: object, *, unix: bool = False) -> Address:
+    return given if isinstance(given, Address) else Address.parse(str(given), unix=unix)
 
 
-def _listener(address: str) -> str:
-    if not address.startswith("unix:"):
-        return _host_and_port(address)
-    if not 0 < len(address.removeprefix("unix:").encode()) < 108:
-        raise ValueError("must name a socket's path, of at most 107 bytes")
-    return address
-
-
-def _reachable(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if host in ("0.0.0.0", "[::]") or int(port) == 0:
+def _reachable(address: Address) -> Address:
+    if address.host in ("0.0.0.0", "::") or address.port == 0:
         raise ValueError("must be this replica's own address and port, not a wildcard")
     return address
 
 
-Address = Annotated[str, AfterValidator(_host_and_port)]
+HostAndPort = Annotated[Address, PlainValidator(_address)]
 Seconds = Annotated[float, Field(gt=0, le=365 * 86400)]
 Count = Annotated[int, Field(gt=0, lt=1 << 22)]
 Memory = Annotated[ByteSize, Field(ge=16 << 20, lt=1 << 60)]
@@ -41,13 +39,15 @@ Cores = Annotated[float, Field(ge=0.01, le=4096)]
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    listen: Annotated[str, AfterValidator(_listener)] = "127.0.0.1:50051"
+    listen: Annotated[Address, PlainValidator(lambda given: _address(given, unix=True))] = Address(
+        "127.0.0.1", 50051
+    )
     """Where gRPC listens: HOST:PORT or unix:PATH."""
     socket_mode: Annotated[str, Field(pattern="^0?[0-7]{3}$")] = "600"
     """Who may connect to a Unix socket, in octal."""
-    http_listen: Address | None = None
+    http_listen: HostAndPort | None = None
     """Also serve POST /v1/execute at HOST:PORT. Needs the http extra."""
-    metrics_listen: Address | None = None
+    metrics_listen: HostAndPort | None = None
     """Serve Prometheus metrics and /healthz at HOST:PORT, with no token and no TLS."""
 
     tokens_file: Path | None = None
@@ -124,7 +124,7 @@ class Settings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged, as JSON lines on stderr."""
 
-    advertise: Annotated[Address, AfterValidator(_reachable)] | None = None
+    advertise: Annotated[HostAndPort, AfterValidator(_reachable)] | None = None
     """The HOST:PORT at which other replicas reach this one."""
     replica_secret_file: FilePath | None = None
     """A secret that all replicas share, with which session ids are signed."""

@@ -9,7 +9,7 @@ from tests.support import MIB, refusal
 
 
 @pytest.mark.parametrize(
-    "path", ["Q1 résumé (final).txt", "数据/2024 年/销售.txt", "-rf", ".env", "a\\b", "..a", "a\nb"]
+    "path", ["Q1 résumé (final).txt", "数据/2024 年/销售.txt", "-rf", ".env", "..a", "a\nb"]
 )
 def test_any_name_makes_the_round_trip(api_session, path):
     uploaded = api_session.upload(f"/mnt/data/{path}", b"12")

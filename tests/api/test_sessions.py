@@ -2,6 +2,7 @@
 
 import time
 
+import grpc
 import pytest
 
 from executor.v1 import executor_pb2 as pb
@@ -118,9 +119,14 @@ def test_cancelling_a_call_stops_the_code(api_session):
 
 def test_a_second_call_waits_for_the_first(api_session):
     first = begin(api_session, f"x = 1\n{WAIT}x = 2")
-    second = api_session.stream("x")
+    # Only one with a place in the queue can be repeated with other code and be refused for that.
+    second = api_session.stream("x", request_id="second")
+    other = api_session.stream("x + 0", request_id="second")
+    wait_until(lambda: second.done() or other.done())
+    refused, queued = (second, other) if second.done() else (other, second)
+    assert refused.code() == grpc.StatusCode.INVALID_ARGUMENT
     api_session.upload("go", b"")
-    assert (finish(first).status, finish(second).result) == (pb.STATUS_OK, "2")
+    assert (finish(first).status, finish(queued).result) == (pb.STATUS_OK, "2")
 
 
 def test_a_call_with_a_request_id_outlives_its_caller_and_runs_once(api_session):

@@ -12,4 +12,4 @@ def test_each_promise_names_tests_that_exist():
         for file, test in named:
             if file:
                 source = (ROOT / "tests" / file).read_text()
-            assert f"def {test}" in source
+            assert f"def {test}(" in source if test else "def " in source

@@ -1,15 +1,12 @@
 """Work that is cut short, or has run out of something, leaves nothing stuck or mixed up."""
 
-import contextlib
 import queue
 import resource
-import time
 
-import grpc
 import psutil
 
 from executor.v1 import executor_pb2 as pb
-from tests.support import MIB, refusal, start_server, wait_until
+from tests.support import MIB, duration, refusal, start_server, wait_until
 
 
 def test_an_upload_ends_with_its_session(api_session):
@@ -24,14 +21,13 @@ def test_an_upload_ends_with_its_session(api_session):
 
 
 def test_stdin_of_a_call_that_never_ran_is_dropped(api_session):
-    # A stopped worker takes no input, so the interrupt comes while it is being sent.
-    api_session.bash("(sleep 0.1; kill -STOP 2; sleep 1; kill -CONT 2) &")
-    time.sleep(0.4)
-    request = pb.ExecuteRequest(code="1", session_id=api_session.id, stdin=bytes(4 * MIB))
-    call = api_session.stub.Execute.future(request)
-    time.sleep(0.3)
-    api_session.call("InterruptSession")
-    call.result()
+    # A stopped worker takes no input, so the call is still being written at its time limit.
+    api_session.bash("(until [ -e go ]; do sleep 0.01; done; kill -STOP 2; : > stopped) &")
+    api_session.upload("go", b"")
+    wait_until(lambda: len(api_session.call("ListFiles").files) == 2)
+    response = api_session.run("ran = 1", stdin=bytes(4 * MIB), limits={"timeout": duration(1)})
+    assert (response.status, response.state_lost) == (pb.STATUS_TIME_LIMIT, False)
+    assert api_session.value("'ran' in globals()") is False
     assert api_session.value("import sys; sys.stdin.read()") == ""
 
 
@@ -55,19 +51,16 @@ def test_output_cut_between_calls_is_flagged(api_session):
 
 
 def test_code_that_cannot_be_measured_does_not_go_on():
+    code = "import time; open('runs', 'a').write('x'); print('on'); time.sleep(600)"
     with start_server() as server, server.api.session() as session:
-        events = session.stream("import time; time.sleep(600)", request_id="once")
-        next(events)
+        events = session.stream(code, request_id="once")
+        next(event for event in events if event.stdout)
         process = psutil.Process(server.process.pid)
         limits = process.rlimit(resource.RLIMIT_NOFILE)
         process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
-            # The watchdog's own thread may notice first, and kill it.
-            with contextlib.suppress(grpc.RpcError):
-                assert list(events)[-1].done.status == pb.STATUS_CRASHED
-            assert events.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.OK)
+            assert refusal(list, events)[0] == "SANDBOX_LOST"
         finally:
             process.rlimit(resource.RLIMIT_NOFILE, limits)
-        with contextlib.suppress(grpc.RpcError):
-            assert session.run("1", request_id="once").result != "1"
-        assert session.value("'time' in globals()") is False
+        assert refusal(session.run, code, request_id="once")[0] == "SANDBOX_LOST"
+        assert session.value("'time' in globals(), open('runs').read()") == (False, "x")

@@ -4,21 +4,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor.guest.protocol import wire
+from executor.guest.protocol import frames as wire
+from executor.guest.protocol import messages
 
-frames = st.lists(
-    st.tuples(st.sampled_from(wire.Kind), st.lists(st.binary(max_size=40), max_size=5))
+data = st.binary(max_size=40)
+message = st.one_of(
+    st.builds(messages.Run, display_bytes=st.integers(0, 2**62), text_bytes=st.just(9)),
+    st.builds(messages.Display, forms=st.lists(data, max_size=5)),
+    st.builds(messages.Error, data, data, data),
+    st.builds(messages.Done, st.integers(-64, 255)),
+    st.builds(messages.NotShown),
 )
+frames = st.lists(st.tuples(st.integers(0, 2**32 - 1), message))
 cuts = st.lists(st.integers(0, 600))
 
 
-def decode(data, cut_at, limit=1000):
+def decode(data, cut_at, limit=10_000):
     decoder, edges = wire.Decoder(limit), [0, *sorted(cut_at), len(data) + 600]
     return [frame for a, b in itertools.pairwise(edges) for frame in decoder.feed(data[a:b])]
 
 
 def encode(some):
-    return b"".join(wire.encode(kind, *fields) for kind, fields in some)
+    return b"".join(wire.encode(*each) for each in some)
 
 
 @given(frames, cuts)
@@ -27,7 +34,7 @@ def test_frames_survive_any_cutting(sent, cut_at):
 
 
 @given(frames, st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=4), cuts)
-def test_damage_is_refused_or_decodes_to_what_was_written(sent, damage, cut_at):
+def test_damage_is_refused_or_decodes_to_whole_messages(sent, damage, cut_at):
     data = bytearray(encode(sent) + b"\0")
     for at, byte in damage:
         data[at % len(data)] = byte
@@ -35,17 +42,19 @@ def test_damage_is_refused_or_decodes_to_what_was_written(sent, damage, cut_at):
         decoded = decode(bytes(data), cut_at)
     except wire.FrameError:
         return
-    assert data.startswith(encode(decoded))
-    assert len(data) - len(encode(decoded)) < 1000 + 5  # all that the decoder still holds
+    assert decode(encode(decoded), []) == decoded
+    assert len(decoded) <= len(data) // 9
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        wire.encode(wire.Kind.RESULT, bytes(1000))[:5],  # refused at its header
-        wire.encode(wire.Kind.DISPLAY, *[b""] * 65),
-        b"\x15\x02\x00\x00\x00ab",  # too short for a field's length
-        b"\x15\x04\x00\x00\x00\x01\x00\x00\x00x",  # a field that runs into the next frame
+        wire.encode(0, messages.Result(bytes(10_000), False))[:9],  # refused at its header
+        wire.encode(0, messages.Display(False, [b""] * 65)),
+        b"\x23\0\0\0\0\x02\0\0\0ab",  # too short for a field's length
+        b"\x23\0\0\0\0\x04\0\0\0\x01\0\0\0x",  # a field that runs into the next frame
+        b"\x23\0\0\0\0\0\0\0\0",  # too few fields
+        b"\x25\0\0\0\0\x05\0\0\0\x01\0\0\0x",  # not a number
     ],
 )
 def test_malformed_frames_are_refused(data):

@@ -8,7 +8,8 @@ import grpc
 import pytest
 from grpc_status import rpc_status
 
-from executor.engine.refusal import Reason, Refusal
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
 from executor.server.cluster.peers import Peers
 from executor.server.cluster.session_ids import SessionIds
 from executor.server.settings import Settings
@@ -64,7 +65,7 @@ def test_a_cut_link_claims_nothing_and_the_call_can_be_resumed(secret, other):
         assert call.code() is grpc.StatusCode.UNAVAILABLE
         assert not rpc_status.from_call(call).details
         session.upload("go", b"")
-        assert session.run("1 / 0", request_id="r").status == pb.STATUS_OK
+        assert session.bash(WAITING, request_id="r").status == pb.STATUS_OK
 
 
 def test_a_draining_replica_finishes_what_it_forwards(secret, other):

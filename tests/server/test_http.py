@@ -174,7 +174,7 @@ def test_a_call_with_a_request_id_outlives_its_connection(server):
     with server.api.session() as session:
         start_waiting(server, session, requestId="r").close()
         session.upload("go", b"")
-        reply = post(server, {"code": "1 / 0", "sessionId": session.id, "requestId": "r"})
+        reply = post(server, {"code": WAITING, "sessionId": session.id, "requestId": "r"})
         assert reply.json["status"] == "STATUS_OK"
 
 

@@ -1,46 +1,98 @@
 """Tells which files an execution made or changed."""
 
 import asyncio
+import contextlib
+import os
 import time
+import zlib
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
-from executor.sandbox.workspace import Entry, Workspace
+from executor.sandbox import processes
+from executor.sandbox.sandbox import Sandbox
+from executor.sandbox.workspace import Entry, Workspace, entry_of
 
 _T = TypeVar("_T")
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files and ticks every few milliseconds
 
 
+class _Known(NamedTuple):
+    accessed_ns: int
+    checksum: int | None
+
+
 class Changes:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        # Hashes, so that what the server holds does not grow with the length of names.
-        self._known: set[int] = set()
-        self._newest_ns = 0
+    """A write through a memory map may leave a file's times as they were. So a file that has
+    been accessed, which mapping it counts as, or that is still mapped, is compared by content."""
+
+    def __init__(self, sandbox: Sandbox, *, lasting: bool = False) -> None:
+        self._sandbox, self._lasting = sandbox, lasting
+        self.workspace = sandbox.workspace
+        # By `Entry.version`, so that what the server holds does not grow with the length of names.
+        self._known: dict[int, _Known] = {}
+        self._mapped: set[int] = set()  # inodes
+        self._newest_ns = self._budget = 0
 
     def expect(self, paths: Iterable[str]) -> None:
         """These came from the caller, and are no news."""
-        self._known.update([hash(self._workspace.entry(path)) for path in paths if path])
+        self._budget = self._sandbox.allowance.disk_bytes
+        for path in filter(None, paths):
+            with contextlib.suppress(OSError), self.workspace.open(path) as file:
+                entry = entry_of(path, os.fstat(file.fileno()))
+                self._known[entry.version] = _Known(entry.accessed_ns, self._checksum(entry))
 
     def collect(self) -> tuple[list[Entry], bool]:
         """What has changed since the last time, by path, and whether some could not be named."""
-        known, self._known = self._known, set()
-        changed, unnamed, now = [], False, time.time_ns()
-        for entry in self._workspace.walk():
+        known, self._known = self._known, {}
+        self._budget = self._sandbox.allowance.disk_bytes
+        changed, touched, unnamed, now = [], set(), False, time.time_ns()
+        for entry in self.workspace.walk():
             if entry is None:
                 unnamed = True
                 continue
-            self._known.add(key := hash(entry))
-            if key not in known:
+            before = known.get(entry.version)
+            if before and before.accessed_ns == entry.accessed_ns and not self.is_mapped(entry):
+                self._known[entry.version] = before
+                continue
+            checksum = self._checksum(entry) if before or self._lasting else None
+            self._known[entry.version] = _Known(entry.accessed_ns, checksum)
+            touched.add(entry.inode)
+            if before is None or before.checksum != checksum:
                 changed.append(entry)
-                if entry.modified_ns <= now:
-                    self._newest_ns = max(self._newest_ns, entry.modified_ns)
+            times = (entry.changed_ns, entry.accessed_ns)
+            self._newest_ns = max(self._newest_ns, *(each * (each <= now) for each in times))
+        self._mapped = touched & self._find_mapped() if touched and self._lasting else set()
         return sorted(changed), unnamed
+
+    def is_mapped(self, entry: Entry) -> bool:
+        return entry.inode in self._mapped
 
     async def let_clock_tick(self) -> None:
         """A second write of the same size within one tick would look like no change."""
         while 0 <= self._newest_ns - time.clock_gettime_ns(_FILE_CLOCK) < 20_000_000:
             await asyncio.sleep(0.001)
+
+    def _find_mapped(self) -> set[int]:
+        interpreter = self._sandbox.interpreter
+        if not interpreter.alive:
+            return set()
+        return processes.mapped_inodes(interpreter.pids + processes.descendants(interpreter.pids))
+
+    def _checksum(self, entry: Entry) -> int | None:
+        # Sparse files and links can add up to far more than the sandbox holds.
+        if entry.size <= self._budget:
+            self._budget -= entry.size
+            with contextlib.suppress(OSError), self.workspace.open(entry.path) as file:
+                return checksum(file, entry.size)
+        return None
+
+
+def checksum(file: BinaryIO, size: int) -> int:
+    """Of its first `size` bytes."""
+    total, step = 0, 256 << 10
+    for at in range(0, size, step):
+        total = zlib.crc32(os.pread(file.fileno(), min(step, size - at), at), total)
+    return total
 
 
 async def off_loop_if(large: bool, work: Callable[[], _T]) -> _T:

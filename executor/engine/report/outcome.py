@@ -16,9 +16,20 @@ class Outcome:
     error: tuple[bytes, bytes, bytes] | None = None  # name, message, traceback
     displays: list[pb.Display] = field(default_factory=list)
     value_display: pb.Display | None = None  # the one of them that is the last value
+    # For each display, the bytes of stdout and of stderr that were written before it.
+    display_places: list[tuple[int, int]] = field(default_factory=list)
     clipped: bool = False
+    stdout_clipped: bool = False  # before this call, so `stdout` cannot tell
     displays_left_out: bool = False
     broke_protocol: bool = False
+    # For memory, during or before this call, and started by an earlier one.
+    background_killed: bool = False
     # A session's worker died before this execution, or during it.
     lost_before: bool = False
     lost_now: bool = False
+
+    def add_display(self, display: pb.Display, *, is_value: bool) -> None:
+        self.displays.append(display)
+        self.display_places.append((self.stdout.size, self.stderr.size))
+        if is_value:
+            self.value_display = display

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from executor.guest.protocol import wire
+from executor.guest.protocol.text import clip, join_ends
 
 
 class Output:
@@ -28,13 +28,13 @@ class Output:
         limit = min(limit, self.limit)
         if self._is_whole():
             text = as_utf8(self._head + self._tail)
-            return wire.clip(text, limit), len(text) > limit
+            return clip(text, limit), len(text) > limit
         # Characters split at the gap belong to it, and are not to be replaced.
         start, used = codecs.utf_8_decode(self._head, "replace", False)
         end = re.sub(rb"\A[\x80-\xbf]{1,3}", b"", self._tail[:3]) + self._tail[3:]
         head, tail = start.encode(), as_utf8(end)
         size = len(head) + (self.size - used - len(end)) + len(tail)
-        return wire.join_ends(head, tail, size, limit), True
+        return join_ends(head, tail, size, limit), True
 
     def _is_whole(self) -> bool:
         return self.size == len(self._head) + len(self._tail)

@@ -9,7 +9,7 @@ import mimetypes
 import posixpath
 
 from executor.engine.run.job import Job
-from executor.guest.protocol import wire
+from executor.guest.protocol.text import clip
 from executor.sandbox.workspace import Entry, Workspace
 from executor.v1 import executor_pb2 as pb
 
@@ -36,19 +36,18 @@ _MIME_TYPES = mimetypes.MimeTypes().types_map[True] | {
 }
 
 
-def describe(path: str, size: int) -> pb.File:
+def describe(path: str, size: int, executable: bool) -> pb.File:
     kind = _MIME_TYPES.get(posixpath.splitext(path)[1].lower(), "application/octet-stream")
-    return pb.File(path=path, size_bytes=size, mime_type=kind)
+    return pb.File(path=path, size_bytes=size, mime_type=kind, executable=executable or None)
 
 
-def fill(
-    response: pb.ExecuteResponse, job: Job, outcome: Outcome, changes: Changes, workspace: Workspace
-) -> None:
+def fill(response: pb.ExecuteResponse, job: Job, outcome: Outcome, changes: Changes) -> None:
     """`response` has its status, times and usage already."""
     changed, unnamed = changes.collect()
     summary_bytes = min(summary.MOST_BYTES, job.response_bytes // 4)
     room = job.response_bytes - _FIXED_BYTES - summary_bytes
     response.truncated = outcome.clipped or outcome.displays_left_out or unnamed
+    response.stdout_truncated = outcome.stdout_clipped
 
     room -= _add_error(response, outcome, room // 2)
     room -= _add_names(response, changed, room // 3)
@@ -56,7 +55,7 @@ def fill(
     attached += sum(entry.size + _FIELD_BYTES for entry in changed if entry.size < room // 2)
     room -= _add_texts(response, outcome, max(room // 2, room - attached))
     room -= _add_displays(response, outcome, room)
-    _add_contents(response, workspace, room)
+    _add_contents(response, changes.workspace, room)
     response.code_output = summary.write(response, job, outcome, changed, summary_bytes)
 
 
@@ -65,13 +64,15 @@ def slim(response: pb.ExecuteResponse) -> pb.ExecuteResponse:
     small = pb.ExecuteResponse()
     for field, value in response.ListFields():
         if field.name in ("stdout", "stderr", "result"):
-            setattr(small, field.name, wire.clip(value.encode(), 8 << 10).decode())
+            setattr(small, field.name, clip(value.encode(), 8 << 10).decode())
         elif field.name == "files":
-            small.files.extend(describe(file.path, file.size_bytes) for file in value[:20])
+            small.files.extend(
+                describe(file.path, file.size_bytes, file.executable) for file in value[:20]
+            )
         elif field.name != "displays":
             small.MergeFrom(pb.ExecuteResponse(**{field.name: value}))
     if small.HasField("error"):
-        small.error.message = wire.clip(small.error.message.encode(), 8 << 10).decode()
+        small.error.message = clip(small.error.message.encode(), 8 << 10).decode()
     small.truncated = True
     small.stdout_truncated |= small.stdout != response.stdout
     return small
@@ -82,7 +83,7 @@ def _add_error(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
         return 0
     # The message has most, since some agents raise their final answer.
     shares = (room // 16, room * 5 // 8, room // 4)
-    texts = [wire.clip(text, share) for text, share in zip(outcome.error, shares, strict=True)]
+    texts = [clip(text, share) for text, share in zip(outcome.error, shares, strict=True)]
     error = response.error
     error.name, error.message, error.traceback = (text.decode() for text in texts)
     response.truncated |= tuple(texts) != outcome.error
@@ -92,7 +93,7 @@ def _add_error(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
 def _add_names(response: pb.ExecuteResponse, changed: list[Entry], room: int) -> int:
     used = 0
     for entry in changed:
-        file = describe(entry.path, entry.size)
+        file = describe(entry.path, entry.size, entry.executable)
         if used + (size := file.ByteSize() + _FIELD_BYTES) > room:
             response.truncated = True
             break
@@ -110,7 +111,7 @@ def _add_texts(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
     for index, name in enumerate(names):
         share = (room - used) // (len(names) - index)
         if name == "result" and result:
-            text, cut = wire.clip(result, share), len(result) > share
+            text, cut = clip(result, share), len(result) > share
         else:
             text, cut = getattr(outcome, name).text(share)
         setattr(response, name, text.decode())

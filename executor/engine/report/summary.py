@@ -6,7 +6,7 @@ import signal
 from executor.engine.limits import seconds
 from executor.engine.refusal import size_text
 from executor.engine.run.job import Job
-from executor.guest.protocol import wire
+from executor.guest.protocol.text import clip
 from executor.sandbox.workspace import Entry
 from executor.v1 import executor_pb2 as pb
 
@@ -29,7 +29,9 @@ def write(
     notes = _some([f"Image shown: {kind}" for kind in images], len(images), "images")
     files = [
         f"File written: {repr(entry.path)[1:-1]} ({size_text(entry.size)})"
-        for entry in sorted(heapq.nsmallest(_MOST_LINES_OF_A_KIND, changed, key=_obscurity))
+        for entry in sorted(
+            heapq.nsmallest(_MOST_LINES_OF_A_KIND, changed, key=_least_hidden_first)
+        )
     ]
     notes += _some(files, len(changed), "files")
     verdicts = _verdicts(response, job, outcome)
@@ -47,13 +49,13 @@ def write(
     texts = {}
     for index, number in enumerate(order):
         part, share = parts[number], limit // (len(order) - index) - 1
-        text = wire.clip(part, share) if isinstance(part, bytes) else part.text(share)[0]
+        text = clip(part, share) if isinstance(part, bytes) else part.text(share)[0]
         texts[number] = text if text.endswith(b"\n") else text + b"\n"
         limit -= len(texts[number])
     return b"".join(texts[number] for number in sorted(texts)).decode()
 
 
-def _obscurity(entry: Entry) -> tuple[bool, int]:
+def _least_hidden_first(entry: Entry) -> tuple[bool, int]:
     """What a tool leaves in .git or a deep folder must not crowd out the report beside it."""
     return "/." in f"/{entry.path}", entry.path.count("/")
 
@@ -73,14 +75,14 @@ def _displays(outcome: Outcome, limit: int) -> tuple[bytes, list[str]]:
         elif display is not outcome.value_display:
             texts.append(plain)
     share = max(limit // max(len(texts), 1), 1 << 10)
-    return b"\n".join(wire.clip(as_utf8(text), share) for text in texts), images
+    return b"\n".join(clip(as_utf8(text), share) for text in texts), images
 
 
 def _traceback(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> bytes:
     if outcome.error is None:
         return b""
     # A script has printed its own.
-    printed = job.runner == b"script" and response.error.name in response.stderr[-MOST_BYTES:]
+    printed = job.runner == "script" and response.error.name in response.stderr[-MOST_BYTES:]
     return b"" if printed else outcome.error[2]
 
 
@@ -95,6 +97,9 @@ def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[
         notes.append("Some displays were left out, as too many or too large for the response.")
     if outcome.error and b"No space left" in outcome.error[1]:
         notes.append(f"The limit for files is {size_text(job.limits.disk_bytes)}.")
+    if outcome.background_killed:
+        limit = size_text(job.limits.memory_bytes)
+        notes.append(f"A process from an earlier call was killed at the memory limit of {limit}.")
     if outcome.lost_now:
         notes.append(_STATE_LOST.format("was", ""))
     elif outcome.lost_before:

@@ -23,16 +23,10 @@ class Events:
         self._waiting: collections.deque[pb.ExecuteStreamResponse | tuple[int, bytearray]]
         self._waiting = collections.deque()
         self._changed = asyncio.Event()
-        self._started = self._closed = False
+        self._closed = False
         self._room = [output_bytes, output_bytes]
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         self._characters = min(message_bytes - 16, 1 << 20) // 4  # that surely fit into an event
-
-    def start(self, event: pb.ExecuteStreamResponse) -> None:
-        """Output from between a session's calls waits for this, and follows it."""
-        self._waiting.appendleft(event)
-        self._started = True
-        self._changed.set()
 
     def add(self, event: pb.ExecuteStreamResponse) -> None:
         self._waiting.append(event)
@@ -55,8 +49,8 @@ class Events:
         self._changed.set()
 
     async def __aiter__(self) -> AsyncIterator[pb.ExecuteStreamResponse]:
-        while (ready := self._started and self._waiting) or not self._closed:
-            if not ready:
+        while self._waiting or not self._closed:
+            if not self._waiting:
                 self._changed.clear()
                 await self._changed.wait()
             elif isinstance(item := self._waiting.popleft(), tuple):

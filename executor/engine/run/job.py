@@ -1,16 +1,20 @@
 """Checks a request, and turns it into what a worker is sent."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import dataclasses
+import hashlib
+from collections.abc import Mapping
 
-from executor.engine.refusal import Reason, Refusal, bad_request, quoted, size_text
-from executor.guest.protocol import wire
-from executor.guest.protocol.wire import Kind
+from executor.api.paths import as_typed
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, bad_request, quoted, size_text
+from executor.guest.protocol.messages import Run
+from executor.guest.protocol.places import SCRIPT_NAME
 from executor.sandbox import workspace
 from executor.v1 import executor_pb2 as pb
 
+from .writing import Input, opening
+
 MOST_MESSAGE_BYTES = 64 << 20
-CHUNK_BYTES = 256 << 10
 _DEFAULT_RESPONSE_BYTES = 4 << 20
 _LEAST_RESPONSE_BYTES = 4 << 10
 _MOST_CODE_BYTES = 1 << 20
@@ -21,38 +25,38 @@ _MOST_ENV_BYTES = 512 << 10
 _MOST_REQUEST_ID_BYTES = 256
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
-    runner: bytes
-    code: bytes
+    runner: str
+    code: str
     env: dict[str, str]
-    # Contents by path in the workspace. The empty path is stdin.
-    inputs: dict[str, bytes]
+    inputs: list[Input]
     limits: pb.Limits
     response_bytes: int
-    has_stdin: bool
+    request_id: str
+    fingerprint: bytes  # of what a repeat of the request_id must repeat too
 
     @property
     def size(self) -> int:
-        return len(self.code) + sum(map(len, self.inputs.values()))
+        return len(self.code) + sum(len(each.content) for each in self.inputs)
 
-    def input_frames(self) -> Iterator[bytes]:
-        for path, content in self.inputs.items():
-            yield wire.encode(Kind.OPEN, path.encode())
-            yield from chunk_frames(content)
-        yield wire.encode(Kind.COMMIT)
+    @property
+    def text_bytes(self) -> int:
+        return min(self.limits.output_bytes, self.response_bytes)
 
-    def run_frame(self, *, last: bool) -> bytes:
-        return wire.encode(
-            Kind.RUN,
+    def order(self, *, is_last: bool) -> Run:
+        return Run(
             self.runner,
-            self.code,
-            "\0".join(f"{name}={value}" for name, value in self.env.items()).encode(),
-            b"%d" % min(self.limits.output_bytes, self.response_bytes),
-            b"%d" % self.response_bytes,
-            b"last" if last else b"",
-            b"stdin" if self.has_stdin else b"",
+            "" if self.runner == "script" else self.code,  # which is among the files
+            "\0".join(f"{name}={value}" for name, value in self.env.items()),
+            self.text_bytes,
+            display_bytes=self.response_bytes,
+            has_stdin=any(not each.file.path for each in self.inputs),
+            is_last=is_last,
         )
+
+    def without_content(self) -> "Job":
+        return dataclasses.replace(self, code="", env={}, inputs=[])
 
 
 def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str]) -> Job:
@@ -64,8 +68,8 @@ def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str
         raise bad_request("language", f"must be python or bash, not {quoted(request.language)}")
     if request.mode not in (pb.MODE_UNSPECIFIED, pb.MODE_CELL, pb.MODE_SCRIPT):
         raise bad_request("mode", f"{request.mode} is unknown")
-    runner = b"script" if request.mode == pb.MODE_SCRIPT else b"cell"
-    if runner == b"script" and request.session_id:
+    runner = "script" if request.mode == pb.MODE_SCRIPT else "cell"
+    if runner == "script" and request.session_id:
         raise bad_request("mode", "MODE_SCRIPT is not for sessions")
     if request.request_id and not request.session_id:
         raise bad_request("request_id", "needs a session_id")
@@ -77,21 +81,34 @@ def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str
 
     inputs = _check_files(request) if request.files else {}
     if language == "bash":
-        runner = b"bash " + runner
-    elif runner == b"script":
-        if wire.SCRIPT_NAME in inputs:
-            raise bad_request(
-                "files", f"holds {wire.SCRIPT_NAME}, which is the code in MODE_SCRIPT"
-            )
-        inputs[wire.SCRIPT_NAME], code = code, b""
+        runner = "bash " + runner
+    elif runner == "script":
+        if SCRIPT_NAME in inputs:
+            raise bad_request("files", f"holds {SCRIPT_NAME}, which is the code in MODE_SCRIPT")
+        inputs[SCRIPT_NAME] = Input(opening(SCRIPT_NAME), code)
     if stdin := request.stdin:
-        inputs[""] = stdin
-    if (size := sum(map(len, inputs.values()))) > limits.disk_bytes:
+        inputs[""] = Input(opening(""), stdin)
+    if (size := sum(len(each.content) for each in inputs.values())) > limits.disk_bytes:
         raise no_room(size, limits.disk_bytes)
-    env = base_env | check_env(request.env)
+    env = check_env(request.env)
     return Job(
-        runner, code, env, inputs, limits, min(response_bytes, MOST_MESSAGE_BYTES), "" in inputs
+        runner,
+        request.code,
+        base_env | env,
+        list(inputs.values()),
+        limits,
+        min(response_bytes, MOST_MESSAGE_BYTES),
+        request.request_id,
+        _fingerprint(runner, code, env, inputs) if request.request_id else b"",
     )
+
+
+def _fingerprint(runner: str, code: bytes, env: dict[str, str], inputs: dict[str, Input]) -> bytes:
+    sizes = {path: len(each.content) for path, each in inputs.items()}
+    digest = hashlib.sha256(repr((runner, sorted(env.items()), sizes)).encode() + code)
+    for each in inputs.values():
+        digest.update(each.content)
+    return digest.digest()[:4]
 
 
 def check_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -112,25 +129,20 @@ def check_path(field: str, path: str) -> str:
         raise bad_request(field, f"{quoted(path)} {problem}") from None
 
 
-def chunk_frames(content: bytes) -> Iterator[bytes]:
-    for start in range(0, len(content), CHUNK_BYTES):
-        yield wire.encode(Kind.CHUNK, content[start : start + CHUNK_BYTES])
-
-
 def no_room(size: int, room: int) -> Refusal:
     message = f"{size_text(size)} do not fit: the sandbox has room for {size_text(max(room, 0))}"
     return Refusal(Reason.WORKSPACE_FULL, message)
 
 
-def _check_files(request: pb.ExecuteRequest) -> dict[str, bytes]:
+def _check_files(request: pb.ExecuteRequest) -> dict[str, Input]:
     if len(request.files) > _MOST_FILES:
         raise bad_request("files", f"holds {len(request.files)}, and the most is {_MOST_FILES}")
-    files: dict[str, bytes] = {}
+    files: dict[str, Input] = {}
     for index, file in enumerate(request.files):
-        path = check_path(f"files[{index}].path", file.path)
+        path = check_path(f"files[{index}].path", as_typed(file.path))
         if path in files:
             raise bad_request(f"files[{index}].path", f"{quoted(file.path)} is given twice")
-        files[path] = file.content
+        files[path] = Input(opening(path, file), file.content)
     # Found only as they are put in place, this would leave some of them written.
     for index, path in enumerate(files):
         folder = path

@@ -1,14 +1,29 @@
 """Has a worker write files, and reads its answer."""
 
-import asyncio
 import errno
+import itertools
 import os
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-from executor.engine.refusal import Reason, Refusal, bad_request, quoted
-from executor.guest.protocol.wire import Kind
-from executor.sandbox.interpreter import Worker
+from google.protobuf.duration_pb2 import Duration
 
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, bad_request, quoted
+from executor.engine.report.changes import off_loop_if
+from executor.guest.protocol import places
+from executor.guest.protocol.frames import Message
+from executor.guest.protocol.messages import Chunk, Commit, OpenFile, Saved
+from executor.v1 import executor_pb2 as pb
+
+from .execution import Execution, State
+
+if TYPE_CHECKING:
+    from .place import Lease
+
+_CHUNK_BYTES = 256 << 10
+# A short timeout is meant for the code, and the largest request takes about this long to write.
+_LEAST_SECONDS = 2
 _PATH_PROBLEMS = {
     errno.EISDIR: "is a folder",
     errno.ENOTDIR: "leads through something that is not a folder",
@@ -18,53 +33,51 @@ _PATH_PROBLEMS = {
 }
 
 
-def parse_saved(fields: list[bytes]) -> tuple[int, int]:
-    """Raises ValueError for a SAVED frame that makes no sense."""
-    number, index = (int(field[:10]) for field in fields)
-    if not 0 <= number < 256 or index < 0:
-        raise ValueError("no such errno or index")
-    return number, index
+class Input(NamedTuple):
+    file: OpenFile
+    content: bytes
 
 
-def refusal_for(saved: tuple[int, int], field: str, paths: list[str]) -> Refusal | None:
-    number, index = saved
-    if number == 0:
-        return None
-    if number in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
-        return Refusal(Reason.WORKSPACE_FULL, "the sandbox has no room left for these files")
-    problem = _PATH_PROBLEMS.get(number) or f"cannot be written: {os.strerror(number)}"
-    return bad_request(field, f"{quoted(''.join(paths[index : index + 1]))} {problem}")
+def opening(path: str, given: pb.File | pb.UploadFileRequest | None = None) -> OpenFile:
+    return OpenFile(path, given.executable if given and given.HasField("executable") else -1)
 
 
-async def send_all(worker: Worker, frames: Iterable[bytes]) -> None:
-    for frame in frames:
-        await worker.send(frame)
+def chunks(content: bytes) -> Iterator[Chunk]:
+    return (Chunk(content[at : at + _CHUNK_BYTES]) for at in range(0, len(content), _CHUNK_BYTES))
 
 
-class Upload:
-    """Listens to a worker that was started only to write one file."""
+def limits_for(limits: pb.Limits) -> pb.Limits:
+    return pb.Limits(timeout=Duration(seconds=max(limits.timeout.seconds, _LEAST_SECONDS)))
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._saved: tuple[int, int] | None = None
-        self._answered = asyncio.Event()
-        worker.listen(self)
 
-    async def write(self, frames: AsyncIterable[bytes]) -> tuple[int, int] | None:
-        """Returns None if the worker died."""
-        async for frame in frames:
-            await self._worker.send(frame)
-            if self._answered.is_set():
-                break
-        await self._answered.wait()
-        return self._saved
+async def write(execution: Execution, lease: "Lease", inputs: list[Input]) -> bool:
+    """All of them or none. False if it was stopped, or the worker died."""
 
-    def on_output(self, stream: int, data: bytes) -> None:
-        """No code runs in it."""
+    def orders() -> Iterator[Message]:
+        for file, content in inputs:
+            for order in itertools.chain([file], chunks(content)):
+                if execution.state is State.RUNNING:
+                    yield order
+        yield Commit(keep=execution.state is State.RUNNING)
 
-    def on_frame(self, kind: Kind, fields: list[bytes]) -> None:
-        self._saved = parse_saved(fields)
-        self._answered.set()
+    saved = await execution.run(lease.sandbox.interpreter.exchange(Saved), orders())
+    if saved is None or execution.verdict is not None:
+        return False
+    paths = [each.file.path for each in inputs]
+    check(saved, "files", paths)
+    large = len(paths) > 64 or sum(len(each.content) for each in inputs) > 1 << 20
+    await off_loop_if(large, lambda: lease.changes.expect(paths))
+    return True
 
-    def on_end(self) -> None:
-        self._answered.set()
+
+def check(saved: Saved, field: str, paths: list[str]) -> None:
+    if saved.errno == 0:
+        return
+    if saved.errno == errno.EDQUOT:
+        message = f"the sandbox has its {places.MOST_INODES:,} files and folders"
+        raise Refusal(Reason.WORKSPACE_FULL, message)
+    if saved.errno in (errno.ENOSPC, errno.ENOMEM):
+        raise Refusal(Reason.WORKSPACE_FULL, "the sandbox has no room left for these files")
+    cause = os.strerror(saved.errno % 256)
+    problem = _PATH_PROBLEMS.get(saved.errno) or f"cannot be written: {cause}"
+    raise bad_request(field, f"{quoted(''.join(paths[saved.index : saved.index + 1]))} {problem}")

@@ -5,24 +5,28 @@ import base64
 import contextlib
 import heapq
 import os
+import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import BinaryIO
 
-from executor.engine.refusal import Reason, Refusal, bad_request, no_session, quoted
-from executor.engine.report.changes import is_large, off_loop_if
+from executor.api.paths import as_typed
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, bad_request, no_session, quoted
+from executor.engine.report.changes import checksum, is_large, off_loop_if
 from executor.engine.report.response import describe
 from executor.engine.run import writing
-from executor.engine.run.job import check_path, chunk_frames, no_room
-from executor.engine.scheduler import Admission
-from executor.guest.protocol import wire
-from executor.guest.protocol.wire import Kind
+from executor.engine.run.job import check_path, no_room
+from executor.engine.scheduler import Scheduler
+from executor.guest.protocol.frames import Message
+from executor.guest.protocol.messages import Claim, Commit, Saved
 from executor.sandbox.errors import SandboxError
-from executor.sandbox.interpreter import Worker
+from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.sandbox import Sandbox
+from executor.sandbox.workspace import Workspace, entry_of
 from executor.v1 import executor_pb2 as pb
 
 from .session import Session
 
-STALL_SECONDS = 60
 _DOWNLOAD_CHUNK_BYTES = 1 << 20
 _PAGE_FILES = 1000
 # For the worker that writes, so that an upload does not get the session's own killed.
@@ -33,45 +37,55 @@ async def upload(
     session: Session,
     first: pb.UploadFileRequest,
     rest: AsyncIterator[pb.UploadFileRequest],
-    admission: Admission,
+    scheduler: Scheduler,
 ) -> pb.File:
     """A second worker writes the file, so that it neither waits for running code nor trusts it."""
-    path, size, sandbox = check_path("path", first.path), first.size_bytes, session.sandbox
+    path, size = check_path("path", as_typed(first.path)), first.size_bytes
     if size < 0:
         raise bad_request("size_bytes", f"must not be negative, but is {size}")
-    with session.in_use():
-        async with session.upload_turns:
-            try:
-                _check_room(sandbox, size)
-                admission.check_memory(size)
-                saved = await _write(sandbox, _frames(path, first, rest))
-            except (SandboxError, OSError) as error:
-                if not session.check_template():
-                    raise no_session() from None
-                raise Refusal(Reason.SERVER_BUSY, f"cannot write the file: {error}") from None
-    if not session.check_template():
-        raise no_session()
-    if refusal := writing.refusal_for(saved, "path", [path]):
-        raise refusal
-    session.changes.expect([path])
-    return describe(path, size)
+    async with session.use() as live, session.upload_turns:
+        with session.making("cannot write the file"):
+            _check_room(live.sandbox, size)
+            scheduler.check_memory(session.tenant, size)
+            saved = await _write(live.sandbox, _orders(path, first, rest))
+        if not session.goes_on:
+            raise no_session()
+        writing.check(saved, "path", [path])
+        await off_loop_if(size > 1 << 20, lambda: live.changes.expect([path]))
+    return describe(path, size, first.executable)
 
 
 async def download(session: Session, asked: str) -> AsyncGenerator[bytes]:
     path = check_path("path", asked)
+    async with session.use() as live:
+        with _open(live.sandbox.workspace, path) as file:
+            # As long as it is now, so that a file that keeps growing has an end.
+            before = entry_of(path, os.fstat(file.fileno()))
+            if (left := before.size) > session.limits.disk_bytes:
+                problem = f"{quoted(path)} is a sparse file larger than the workspace"
+                raise bad_request("path", problem)
+            sent = 0
+            while left and (chunk := file.read(min(left, _DOWNLOAD_CHUNK_BYTES))):
+                left, sent = left - len(chunk), zlib.crc32(chunk, sent)
+                yield chunk
+            untouched = entry_of(path, os.fstat(file.fileno())) == before
+            if untouched and not live.changes.is_mapped(before):
+                return
+            if left or sent != await asyncio.to_thread(checksum, file, before.size):
+                raise Refusal(
+                    Reason.FILE_CHANGED, f"{quoted(path)} changed while it was being sent"
+                )
+
+
+def _open(workspace: Workspace, path: str) -> BinaryIO:
+    """By the name that the code gave it, or else by the one that an upload got."""
+    with contextlib.suppress(OSError):
+        return workspace.open(path)
     try:
-        file = session.sandbox.workspace.open(path)
+        return workspace.open(check_path("path", as_typed(path)))
     except OSError as error:
         message = f"no regular file {quoted(path)} in the workspace: {error.strerror}"
         raise Refusal(Reason.FILE_NOT_FOUND, message) from None
-    with session.in_use(), file:
-        # As long as it is now, so that a file that keeps growing has an end.
-        left = os.fstat(file.fileno()).st_size
-        if left > session.limits.disk_bytes:
-            raise bad_request("path", f"{quoted(path)} is a sparse file larger than the workspace")
-        while left and (chunk := file.read(min(left, _DOWNLOAD_CHUNK_BYTES))):
-            left -= len(chunk)
-            yield chunk
 
 
 async def list_page(session: Session, token: str) -> pb.ListFilesResponse:
@@ -79,26 +93,18 @@ async def list_page(session: Session, token: str) -> pb.ListFilesResponse:
         after = base64.b64decode(token, b"-_", validate=True).decode()
     except ValueError:
         raise bad_request("page_token", "is not one that ListFiles gave") from None
-    workspace = session.sandbox.workspace
-    entries = (entry for entry in workspace.walk() if entry and entry.path > after)
-    with session.in_use():
+    async with session.use() as live:
+        workspace = live.sandbox.workspace
+        entries = (entry for entry in workspace.walk() if entry and entry.path > after)
         page = await off_loop_if(
             is_large(workspace), lambda: heapq.nsmallest(_PAGE_FILES + 1, entries)
         )
-    listing = pb.ListFilesResponse(files=[describe(e.path, e.size) for e in page[:_PAGE_FILES]])
+    listing = pb.ListFilesResponse(
+        files=[describe(each.path, each.size, each.executable) for each in page[:_PAGE_FILES]]
+    )
     if len(page) > _PAGE_FILES:
         listing.next_page_token = base64.urlsafe_b64encode(listing.files[-1].path.encode()).decode()
     return listing
-
-
-async def next_message(
-    messages: AsyncIterator[pb.UploadFileRequest],
-) -> pb.UploadFileRequest | None:
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            return await anext(messages, None)
-    except TimeoutError:
-        raise bad_request("chunk", f"did not come within {STALL_SECONDS} s") from None
 
 
 def _check_room(sandbox: Sandbox, size: int) -> None:
@@ -110,10 +116,10 @@ def _check_room(sandbox: Sandbox, size: int) -> None:
         raise no_room(size, min(disk, memory))
 
 
-async def _frames(
+async def _orders(
     path: str, first: pb.UploadFileRequest, rest: AsyncIterator[pb.UploadFileRequest]
-) -> AsyncIterator[bytes]:
-    yield wire.encode(Kind.OPEN, path.encode())
+) -> AsyncIterator[Message]:
+    yield writing.opening(path, first)
     message: pb.UploadFileRequest | None = first
     # A cancelled upload ends as a complete one does, so only the count tells them apart.
     arrived = 0
@@ -121,20 +127,25 @@ async def _frames(
         arrived += len(chunk := message.chunk)
         if arrived > first.size_bytes:
             break
-        for frame in chunk_frames(chunk):
-            yield frame
-        message = await next_message(rest)
+        for order in writing.chunks(chunk):
+            yield order
+        message = await anext(rest, None)
     if arrived != first.size_bytes:
         raise bad_request("size_bytes", f"is {first.size_bytes}, but {arrived} bytes arrived")
-    yield wire.encode(Kind.COMMIT)
+    yield Commit(keep=True)
 
 
-async def _write(sandbox: Sandbox, frames: AsyncIterator[bytes]) -> tuple[int, int]:
+async def _write(sandbox: Sandbox, orders: AsyncIterator[Message]) -> Saved:
     kills, saved = sandbox.meter.memory_kills(), None
-    worker = await sandbox.add_worker()
-    worker.send_now(claim := wire.encode(Kind.CLAIM, os.urandom(8).hex().encode()))
+    worker = await sandbox.add_interpreter()
+    worker.tell(claim := Claim(os.urandom(8).hex()))
     try:
-        saved = await writing.Upload(worker).write(frames)
+        with worker.exchange(Saved) as exchange:
+            async for order in orders:
+                await exchange.send(order)
+                if exchange.over:
+                    break
+            saved = await exchange.answer()
     finally:
         if saved:
             sandbox.dismiss(worker)
@@ -147,17 +158,17 @@ async def _write(sandbox: Sandbox, frames: AsyncIterator[bytes]) -> tuple[int, i
     raise SandboxError("the process that was writing it died")
 
 
-async def _tidy(sandbox: Sandbox, worker: Worker, claim: bytes) -> None:
+async def _tidy(sandbox: Sandbox, worker: Interpreter, claim: Claim) -> None:
     """Has a worker remove its partial file. If it is dead, another does."""
     await _let_go(sandbox, worker)
-    if worker.status != 0:
+    if worker.wait_status != 0:
         with contextlib.suppress(SandboxError):
-            successor = await sandbox.add_worker()
-            successor.send_now(claim)
+            successor = await sandbox.add_interpreter()
+            successor.tell(claim)
             await _let_go(sandbox, successor)
 
 
-async def _let_go(sandbox: Sandbox, worker: Worker) -> None:
+async def _let_go(sandbox: Sandbox, worker: Interpreter) -> None:
     worker.hang_up()
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(worker.ended.wait(), 5)

@@ -1,64 +1,63 @@
-"""A sandbox that serves one call after another."""
+"""A session: a lasting record, whose calls take turns in its sandbox."""
 
 import asyncio
-import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
-from executor.engine.refusal import Reason, Refusal, no_session
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, no_session
 from executor.engine.report.changes import Changes
-from executor.engine.report.output import Output
+from executor.engine.run.background import Background
 from executor.engine.run.call import Call
-from executor.engine.scheduler import Admission
-from executor.guest.protocol import wire
-from executor.guest.protocol.wire import Kind
+from executor.engine.run.place import Lease
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
+from .replays import Replays
+
 _MOST_CALLS = 64
-_REST_AFTER_SECONDS = 1.0
-# Of what background processes write between calls, for the next call to return.
-_IDLE_OUTPUT_BYTES = 16 << 10
+_THROTTLE_AFTER_SECONDS = 1.0
 
 
 class Session:
     def __init__(
         self,
         description: pb.Session,
-        sandbox: Sandbox,
         *,
-        owner: str,
+        tenant: str,
         env: dict[str, str],
         idle_seconds: float,
-        on_close: Callable[["Session"], None],
+        replays: Replays,
+        on_end: Callable[["Session"], None],
     ) -> None:
         self.id, self.limits, self._description = description.id, description.limits, description
-        self.sandbox, self.owner, self.env = sandbox, owner, env
-        self.changes = Changes(sandbox.workspace)
+        self.tenant, self.env, self.replays = tenant, env, replays
         self.upload_turns = asyncio.Semaphore(4)
-        self.last_call: Call | None = None
-        self._finished_ids: collections.deque[int] = collections.deque(maxlen=4 * _MOST_CALLS)
-        # The request_id of an interrupt that found no call, and until when it stands.
-        self._early_interrupt = 0, 0.0
-        self._idle_seconds, self._on_close = idle_seconds, on_close
-        self._calls: list[Call] = []  # running or queued
-        self._turn = asyncio.Lock()  # first come, first served
-        self._users = 0
+        self._idle_seconds, self._on_end = idle_seconds, on_end
+        self._live: Lease | None = None
+        self._ended = False
+        self._calls: list[Call] = []  # the first has the sandbox
+        self._users = 0  # transfers, which do not wait for calls
         self._idle_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_is_far = False
-        self._loss_known = False  # a response has dealt with the present worker's death
-        self._loss_unreported = False  # no caller has heard of a death yet
-        self._ending = False
-        self._idle_output = _no_output()
-        sandbox.worker.listen(self)
-        self._plan_idling()
+
+    def move_into(self, sandbox: Sandbox) -> None:
+        background = Background(sandbox)
+        self._live = Lease(sandbox, Changes(sandbox, lasting=True), background)
+        sandbox.interpreter.on_output = background.on_output
+        sandbox.jail.on_loss.add(self._end_unless_called)
+        sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._end_unless_called))
+        self._note_use()
+
+    @property
+    def goes_on(self) -> bool:
+        return not (self._ended or (self._live and self._live.sandbox.jail.ended.is_set()))
 
     @property
     def busy(self) -> bool:
-        return self._users > 0
+        return bool(self._users or self._calls)
 
     def describe(self) -> pb.Session:
         """Restarts the idle clock."""
@@ -66,148 +65,109 @@ class Session:
         self._description.expires_at.FromNanoseconds(time.time_ns() + int(self._idle_seconds * 1e9))
         return self._description
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Meanwhile the session does not expire, and has its whole share of CPU."""
+    @contextlib.asynccontextmanager
+    async def use(self) -> AsyncIterator[Lease]:
+        """Its sandbox. Meanwhile the session does not expire, and has its whole share of CPU."""
+        if self._live is None or not self.goes_on:
+            raise no_session()
         self._users += 1
         try:
-            self.sandbox.rest(False)
-            yield
+            self._live.sandbox.unthrottle()
+            yield self._live
         finally:
             self._users -= 1
-            self._idle_since = time.monotonic()
-            self._plan_idling()
-
-    def find(self, request_id: str) -> Call | None:
-        """The call that this one repeats."""
-        for call in (*self._calls, self.last_call):
-            if call and call.request_id == request_id:
-                return call
-        if hash(request_id) in self._finished_ids:
-            message = "the call with this request_id has run, and its response is no longer kept"
-            raise Refusal(Reason.SANDBOX_LOST, message)
-        return None
-
-    def check_room(self) -> None:
-        if len(self._calls) >= _MOST_CALLS:
-            raise Refusal(Reason.SERVER_BUSY, f"the session has {_MOST_CALLS} calls waiting")
-
-    def submit(self, call: Call, admission: Admission) -> None:
-        self._calls.append(call)
-        call.start(self._run(call, admission))
-        call.task.add_done_callback(lambda _: self._on_done(call))
-        interrupted, until = self._early_interrupt
-        if interrupted == hash(call.request_id) and time.monotonic() < until:
-            call.interrupt()
+            self._note_use()
 
     def interrupt(self, request_id: str) -> None:
         self._idle_since = time.monotonic()
-        if call := next((c for c in self._calls if request_id in ("", c.request_id)), None):
+        if call := next((c for c in self._calls if request_id in ("", c.job.request_id)), None):
             call.interrupt()
-        elif request_id:  # it may have overtaken its call
-            self._early_interrupt = hash(request_id), time.monotonic() + 10
+        elif request_id:
+            self.replays.interrupt_early(request_id)
 
     async def close(self) -> None:
         """Calls in progress are answered first, as interrupted."""
-        self._end()
-        for call in self._calls:
-            if call.execution:
-                call.execution.session_goes_on = False
-            call.interrupt()
-        self.sandbox.worker.kill()
-        if self._calls:
-            await asyncio.wait([call.task for call in self._calls])
+        self.end()
+        for call in list(self._calls):
+            await call.answered.wait()
 
-    def on_output(self, stream: int, data: bytes) -> None:
-        self._idle_output[stream].add(data)
+    def end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._on_end(self)
+            for call in self._calls:
+                call.interrupt()
+        if self._timer:
+            self._timer.cancel()
+        if self._live:
+            self._live.sandbox.interpreter.kill()
+        if not self._calls:
+            self.replays.forget_last()
+            if self._live:
+                self._live.sandbox.close()
 
-    def on_frame(self, kind: Kind, fields: list[bytes]) -> None:
-        """No call is there to show what a background thread displays."""
+    # As the place of its calls.
 
-    def on_end(self) -> None:
-        self.check_template()
+    def enter(self, call: Call) -> None:
+        if len(self._calls) >= _MOST_CALLS:
+            raise Refusal(Reason.SERVER_BUSY, f"the session has {_MOST_CALLS} calls waiting")
+        self._calls.append(call)
+        self.replays.add(call)
 
-    def check_template(self) -> bool:
-        """Ends the session if its template has died. Returns whether it is still open."""
-        if self.sandbox.jail.ended.is_set():
-            self._end()
-        return not self._ending
+    async def wait_for_earlier(self, call: Call) -> None:
+        while place := self._calls.index(call):
+            await self._calls[place - 1].answered.wait()
 
-    async def _run(self, call: Call, admission: Admission) -> None:
-        execution = call.execution
-        assert execution is not None
-        with self.in_use():
-            async with self._turn, admission:
-                await self.changes.let_clock_tick()
-                await self._have_a_worker()
-                call.has_turn = True
-                for stream, output in enumerate(self._idle_output):
-                    execution.take_earlier(stream, output)
-                self._idle_output = _no_output()
-                execution.outcome.lost_before = self._loss_unreported
-                try:
-                    await execution.run(self.sandbox, self.changes, self)
-                    self._loss_unreported = call.response.state_lost and not call.callers
-                    self._loss_known = execution.outcome.lost_now
-                finally:
-                    self.check_template()
+    @contextlib.asynccontextmanager
+    async def lend(self, tenant: str) -> AsyncIterator[Lease]:
+        async with self.use() as live:
+            await live.changes.let_clock_tick()
+            if not live.sandbox.interpreter.alive:
+                with self.making("cannot replace the interpreter"):
+                    await live.sandbox.replace_interpreter()
+            yield live
 
-    async def _have_a_worker(self) -> None:
-        worker = self.sandbox.worker
-        if not (worker.ended.is_set() or worker.killed):
-            return
-        self._loss_unreported |= not self._loss_known
-        try:
-            await self.sandbox.replace_worker()
-        except SandboxError as error:
-            if not self.check_template():
-                raise no_session() from None
-            raise Refusal(Reason.SERVER_BUSY, f"cannot replace the interpreter: {error}") from None
-        self.sandbox.worker.send_now(wire.encode(Kind.CLAIM, wire.CALL_TAG))
-        self._loss_known = False
-
-    def _on_done(self, call: Call) -> None:
+    def leave(self, call: Call) -> None:
         self._calls.remove(call)
-        # A call that was refused has not run, so a repeat of it should.
-        failure = None if call.task.cancelled() else call.task.exception()
-        refused = isinstance(failure, Refusal) and failure.reason is not Reason.SANDBOX_LOST
-        if call.request_id and not refused:
-            self.last_call = call
-            self._finished_ids.append(hash(call.request_id))
-        if self._ending and not self._calls:
-            self.sandbox.close()
+        self.replays.finish(call)
+        if not self.goes_on:
+            self._end_unless_called()
 
-    def _plan_idling(self) -> None:
+    @contextlib.contextmanager
+    def making(self, problem: str) -> Iterator[None]:
+        """Around work that needs a new worker, which there may be no room or no template for."""
+        try:
+            yield
+        except (SandboxError, OSError) as error:
+            if not self.goes_on:
+                raise no_session() from None
+            raise Refusal(Reason.SERVER_BUSY, f"{problem}: {error}") from None
+
+    def _end_unless_called(self) -> None:
+        """Calls find out for themselves what has happened, and the last to leave comes here."""
+        if not self._calls:
+            self.end()
+
+    def _note_use(self) -> None:
         """One timer serves many calls: it looks at the clock when it fires."""
-        if not self._ending and (self._timer is None or self._timer_is_far):
-            self._set_timer(min(_REST_AFTER_SECONDS, self._idle_seconds))
+        self._idle_since = time.monotonic()
+        soon = min(_THROTTLE_AFTER_SECONDS, self._idle_seconds)
+        if self._timer is None or self._timer.when() > asyncio.get_running_loop().time() + soon:
+            self._set_timer(soon)
 
     def _set_timer(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer_is_far = delay > _REST_AFTER_SECONDS
-        self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._idle)
+        if not self._ended:
+            self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_timer)
 
-    def _idle(self) -> None:
-        self._timer = None
-        idle = time.monotonic() - self._idle_since
-        if self._users:
-            return
-        if idle >= self._idle_seconds and not self._calls:
-            self._end()
+    def _on_timer(self) -> None:
+        left = self._idle_since + self._idle_seconds - time.monotonic()
+        if self.busy:
+            self._set_timer(_THROTTLE_AFTER_SECONDS)
+        elif left <= 0:
+            self.end()
         else:
-            self.sandbox.rest(True)
-            self._set_timer(self._idle_seconds - idle)
-
-    def _end(self) -> None:
-        if not self._ending:
-            self._ending = True
-            if self._timer:
-                self._timer.cancel()
-            self._on_close(self)
-        if not self._calls:
-            self.sandbox.close()
-
-
-def _no_output() -> tuple[Output, Output]:
-    return Output(_IDLE_OUTPUT_BYTES), Output(_IDLE_OUTPUT_BYTES)
+            self._set_timer(left)
+            if self._live:
+                self._live.sandbox.throttle()

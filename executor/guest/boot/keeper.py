@@ -46,7 +46,7 @@ def _serve(template: socket.socket) -> None:
     # with SIGCHLD ignored the kernel reaps for it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    myself = os.pidfd_open(os.getpid())
+    myself = linux.pidfd_open(os.getpid())
     while template.recv(1):
         try:
             linux.unshare(linux.CLONE_NEWPID)
@@ -62,7 +62,7 @@ def _keep(template: socket.socket) -> NoReturn:
         os.setsid()
         linux.drop_capabilities()
         namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        socket.send_fds(template, [b"+"], [os.pidfd_open(1), namespace])
+        socket.send_fds(template, [b"+"], [linux.pidfd_open(1), namespace])
         linux.close_all_but()
         while True:
             signal.pause()

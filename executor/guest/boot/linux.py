@@ -1,8 +1,10 @@
-"""The system calls that Python's standard library lacks."""
+"""The system calls that Python's standard library lacks, in all builds or in conda-forge's."""
 
+import contextlib
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
 
 CLONE_NEWNS = 0x0002_0000
 CLONE_NEWCGROUP = 0x0200_0000
@@ -18,17 +20,19 @@ MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_BIND = 0x1000
 MS_REC = 0x4000
+MS_STRICTATIME = 0x100_0000
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
 _PR_CAPBSET_DROP = 24
-_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+# The same on every architecture.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 424, 434, 436, 442
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 # Looked up once here, not again in every fork.
-_unshare, _setns, _capset = _libc.unshare, _libc.setns, _libc.capset
+_unshare, _setns, _capset, _syscall = _libc.unshare, _libc.setns, _libc.capset, _libc.syscall
 _fork = ctypes.PyDLL(None, use_errno=True).fork
 _CAPABILITIES_V3, _NO_CAPABILITIES = struct.pack("Ii", 0x2008_0522, 0), bytes(24)
 
@@ -37,16 +41,28 @@ class _Program(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
-def _check(result: int, operation: str) -> None:
+def _check(result: int, operation: str) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), operation)
+    return result
 
 
 def bare_fork() -> int:
     """Without Python's tidying up in the child, which only threads and libraries need."""
-    _check(pid := _fork(), "fork")
-    return int(pid)
+    return _check(_fork(), "fork")
+
+
+def pidfd_open(pid: int) -> int:
+    return _check(_syscall(_SYS_PIDFD_OPEN, pid, 0), "pidfd_open")
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _check(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, None, 0), "pidfd_send_signal")
+
+
+def memfd_create(name: str) -> int:
+    return _check(_libc.memfd_create(name.encode(), 1), "memfd_create")  # closed on exec
 
 
 def unshare(flags: int) -> None:
@@ -71,7 +87,7 @@ def make_tree_read_only(target: str) -> None:
     attributes = struct.pack("4Q", MS_RDONLY | MS_NOSUID | MS_NODEV, 0, 0, 0)
     at_cwd, recursive = ctypes.c_long(-100), ctypes.c_long(0x8000)
     size = ctypes.c_size_t(len(attributes))
-    result = _libc.syscall(_SYS_MOUNT_SETATTR, at_cwd, target.encode(), recursive, attributes, size)
+    result = _syscall(_SYS_MOUNT_SETATTR, at_cwd, target.encode(), recursive, attributes, size)
     _check(result, f"mount_setattr {target}")
 
 
@@ -88,6 +104,16 @@ def drop_capabilities() -> None:
     _check(_capset(_CAPABILITIES_V3, _NO_CAPABILITIES), "drop capabilities")
 
 
+@contextlib.contextmanager
+def capabilities_set_aside() -> Iterator[None]:
+    """None is in effect meanwhile. That keeps trusted code from using one, and is no boundary."""
+    held = ctypes.create_string_buffer(len(_NO_CAPABILITIES))
+    _check(_libc.capget(_CAPABILITIES_V3, held), "read capabilities")
+    _check(_capset(_CAPABILITIES_V3, bytes(4) + held.raw[4:]), "set capabilities aside")
+    yield
+    _check(_capset(_CAPABILITIES_V3, held), "take capabilities back")
+
+
 def add_seccomp_filter(instructions: bytes) -> None:
     program = _Program(len(instructions) // 8, instructions)
     _check(_libc.prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program), 0, 0), "load seccomp filter")
@@ -95,8 +121,7 @@ def add_seccomp_filter(instructions: bytes) -> None:
 
 def close_all_but(*kept: int) -> None:
     first = 0
-    for descriptor in sorted(kept):
+    for descriptor in (*sorted(kept), 2**31):
         if first < descriptor:
-            os.closerange(first, descriptor)
+            _check(_syscall(_SYS_CLOSE_RANGE, first, descriptor - 1, 0), "close_range")
         first = descriptor + 1
-    os.closerange(first, 2**31 - 1)

@@ -13,17 +13,17 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol import wire
+from ..protocol import frames, places
+from ..protocol.messages import Fork, Sealed
 from . import linux
 from .linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
 USER = 1000  # what the code sees as its uid and gid
-INODES = 20_000
 DESCRIPTORS = 1024
 
 # One tmpfs is mounted at _STAGE and holds all of these. The last bind covers the stage itself.
 _STAGE = "/dev/shm"
-_FOLDERS = {"workspace": wire.WORKSPACE, "tmp": "/tmp", "home": wire.HOME, "shm": _STAGE}
+_FOLDERS = {"workspace": places.WORKSPACE, "tmp": "/tmp", "home": places.HOME, "shm": _STAGE}
 # The kernel counts the last three for a whole host user, which sandboxes may share.
 _RLIMITS = {
     resource.RLIMIT_CORE: 1,  # at 0, the host would still start its crash reporter on the process
@@ -57,7 +57,7 @@ class Plan:
 
 
 def prepare(config: dict[str, Any]) -> Plan:
-    """Runs in the template, once it has loaded its libraries."""
+    """Runs in the template."""
     # nsjail's read-only binds leave mounts beneath them writable.
     for mount in config["mounts"]:
         linux.make_tree_read_only(mount)
@@ -77,18 +77,17 @@ def prepare(config: dict[str, Any]) -> Plan:
     )
 
 
-def seal(
-    plan: Plan, uid: int, disk_bytes: int, channel: int, cgroups: list[int], mounts: int | None
-) -> None:
+def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
     """Seals this process, which is pid 2 beside a new keeper, and tells the server so.
 
-    `mounts` is the mount namespace of a sandbox whose files this worker takes over. Afterwards
-    only stdout, stderr and the two descriptors for frames are open.
+    Afterwards only stdout, stderr and the two descriptors for messages are open.
     """
+    uid, mounts = order.uid, descriptors.get("mounts")
     # Otherwise one sandbox's `kill 0` would reach all the others.
     os.setsid()
-    for cgroup in cgroups:
-        os.write(cgroup, b"0")
+    for name, descriptor in descriptors.items():
+        if name.startswith("cgroup"):
+            os.write(descriptor, b"0")
     os.setresgid(uid, uid, uid)
     os.setresuid(uid, uid, uid)
     linux.set_dumpable(True)  # a change of uid gives /proc/self to root
@@ -98,13 +97,13 @@ def seal(
 
     if mounts is None:
         linux.unshare(linux.CLONE_NEWNS)
-        _mount_files(plan, disk_bytes)
+        _mount_files(plan, order.disk_bytes)
         mounts = os.open("ns/mnt", os.O_RDONLY, dir_fd=myself)
     else:
         linux.setns(mounts, linux.CLONE_NEWNS)
         linux.unshare(linux.CLONE_NEWNS)
     _mount_kernel_views(plan)
-    workspace = os.open(wire.WORKSPACE, os.O_PATH | os.O_DIRECTORY)
+    workspace = os.open(places.WORKSPACE, os.O_PATH | os.O_DIRECTORY)
 
     # A user namespace made after the mounts locks them.
     linux.unshare(linux.CLONE_NEWUSER | _OTHER_NAMESPACES)
@@ -121,28 +120,34 @@ def seal(
     linux.drop_capabilities()
     linux.add_seccomp_filter(plan.seccomp_filter)
 
-    # Made here, so that the code owns them and can open /dev/stdout.
-    (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-    os.dup2(stdout_end, 1)
-    os.dup2(stderr_end, 2)
-    frames, frames_end = os.pipe()
-    keeper, worker = os.pidfd_open(1), os.pidfd_open(os.getpid())
-    handles = [stdout, stderr, frames, keeper, worker, workspace, mounts]
-    sender = socket.socket(fileno=channel)
-    socket.send_fds(sender, [wire.encode(wire.Kind.READY)], handles)
-    sender.detach()
-    # Not straight to their places, since either may have the number that the other is to get.
-    copies = [fcntl.fcntl(end, fcntl.F_DUPFD, wire.TO_SERVER + 1) for end in (channel, frames_end)]
-    for copy, place in zip(copies, (wire.FROM_SERVER, wire.TO_SERVER), strict=True):
-        os.dup2(copy, place, inheritable=False)
-    linux.close_all_but(1, 2, wire.FROM_SERVER, wire.TO_SERVER)
+    _hand_over(descriptors["channel"], {"workspace": workspace, "mounts": mounts})
     # Last, because it also bounds the descriptors that this user has in flight.
     _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
 
 
+def _hand_over(channel: int, handles: dict[str, int]) -> None:
+    """Gives the server its hold on this sandbox, and keeps none of it."""
+    # Made here, so that the code owns them and can open /dev/stdout.
+    for name, place in (("stdout", 1), ("stderr", 2)):
+        handles[name], end = os.pipe()
+        os.dup2(end, place)
+    handles["messages"], messages_end = os.pipe()
+    handles["keeper"], handles["worker"] = linux.pidfd_open(1), linux.pidfd_open(os.getpid())
+    server = socket.socket(fileno=channel)
+    frames.send_with(server, 0, Sealed(), handles)
+    server.detach()
+    # Not straight to their places, since either may have the number that the other is to get.
+    ends = {places.FROM_SERVER: channel, places.TO_SERVER: messages_end}
+    copies = [fcntl.fcntl(end, fcntl.F_DUPFD, max(ends) + 1) for end in ends.values()]
+    for copy, place in zip(copies, ends, strict=True):
+        os.dup2(copy, place, inheritable=False)
+    linux.close_all_but(1, 2, *ends)
+
+
 def _mount_files(plan: Plan, disk_bytes: int) -> None:
-    options = f"size={disk_bytes},nr_inodes={INODES},mode=700"
-    linux.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV, options)
+    options = f"size={disk_bytes},nr_inodes={places.MOST_INODES},mode=700"
+    # A file's time of access is the only trace that mapping it leaves.
+    linux.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV | linux.MS_STRICTATIME, options)
     for name in _FOLDERS:
         os.mkdir(f"{_STAGE}/{name}")
     for mount, staged in plan.rebinds:

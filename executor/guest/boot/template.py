@@ -3,6 +3,7 @@
 It never sees a request. Its death ends all of its sandboxes, so it stays this simple.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` spends its time on enums
 import contextlib
 import json
 import os
@@ -11,23 +12,26 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ..protocol import wire
-from . import linux
+from ..protocol import frames
+from ..protocol.messages import NOT_FORKED, Ended, Fork, Unsealed
+from . import linux, seal
 from .keeper import Nursery
 
-# Becomes a sealed worker, given the uid, bytes of disk, channel, cgroups and mount namespace.
-Become = Callable[[int, int, int, list[int], int | None], NoReturn]
+# What a fork does once it is sealed. It is told whether its files are new.
+Serve = Callable[[bool], NoReturn]
 
 
 class Template:
-    def __init__(self, server: socket.socket, nursery: Nursery, become: Become) -> None:
-        self._server, self._nursery, self._become = server, nursery, become
-        self._myself = os.pidfd_open(os.getpid())
-        self._workers: dict[int, tuple[int, int]] = {}  # serial and keeper, by pid
+    def __init__(
+        self, server: socket.socket, nursery: Nursery, plan: seal.Plan, serve: Serve
+    ) -> None:
+        self._server, self._nursery, self._plan, self._serve = server, nursery, plan, serve
+        self._myself = linux.pidfd_open(os.getpid())
+        self._workers: dict[int, tuple[int, int]] = {}  # the order's id and the keeper, by pid
 
-    def serve(self) -> None:
+    def take_orders(self) -> None:
         """Returns when the server's socket closes."""
         woken, waker = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -42,35 +46,43 @@ class Template:
                     os.read(woken, 4096)
                     self._reap()
                     continue
-                order, descriptors, _, _ = socket.recv_fds(self._server, wire.FORK.size, 8)
-                if not order:
+                id, order, descriptors = frames.receive_with(self._server)
+                if not isinstance(order, Fork):
                     return
-                self._fork(order, descriptors)
+                self._fork(id, order, descriptors)
 
-    def _fork(self, order: bytes, descriptors: list[int]) -> None:
-        serial, uid, disk_bytes, count = wire.FORK.unpack(order)
-        channel, *cgroups = descriptors[: 1 + count]
-        mounts = descriptors[-1] if len(descriptors) > 1 + count else None
+    def _fork(self, id: int, order: Fork, descriptors: dict[str, int]) -> None:
         keeper = None
         try:
-            keeper, namespace = self._nursery.take()
-            descriptors.append(namespace)
-            linux.setns(namespace, linux.CLONE_NEWPID)
+            keeper, descriptors["pids"] = self._nursery.take()
+            linux.setns(descriptors["pids"], linux.CLONE_NEWPID)
             pid = os.fork()
         except OSError:
             if keeper is not None:
                 _kill(keeper)
-            self._server.send(wire.ENDED.pack(serial, wire.NOT_FORKED))
+            frames.send_with(self._server, id, Ended(NOT_FORKED), {})
         else:
             if pid == 0:
                 try:
-                    self._become(uid, disk_bytes, channel, cgroups, mounts)
+                    self._become_worker(order, descriptors)
                 finally:
                     os._exit(1)
-            self._workers[pid] = serial, keeper
+            self._workers[pid] = id, keeper
         linux.setns(self._myself, linux.CLONE_NEWPID)
-        for descriptor in descriptors:
+        for descriptor in descriptors.values():
             os.close(descriptor)
+
+    def _become_worker(self, order: Fork, descriptors: dict[str, int]) -> None:
+        _signal.set_wakeup_fd(-1)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        _signal.signal(_signal.SIGINT, lambda *_: None)
+        try:
+            seal.seal(self._plan, order, descriptors)
+        except Exception as error:
+            server = socket.socket(fileno=descriptors["channel"])
+            frames.send_with(server, 0, Unsealed(str(error)), {})
+        else:
+            self._serve("mounts" not in descriptors)
 
     def _reap(self) -> None:
         while True:
@@ -78,33 +90,25 @@ class Template:
             if pid == 0:
                 return
             if pid == self._nursery.pid:
-                sys.exit("the nursery of keepers has died")
-            serial, keeper = self._workers.pop(pid)
+                os.write(2, b"the nursery of keepers has died\n")
+                os._exit(1)
+            id, keeper = self._workers.pop(pid)
             _kill(keeper)
-            self._server.send(wire.ENDED.pack(serial, status))
+            frames.send_with(self._server, id, Ended(status), {})
 
 
 def _kill(keeper: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(keeper, signal.SIGKILL)
+        linux.pidfd_send_signal(keeper, signal.SIGKILL)
     os.close(keeper)
 
 
-def main() -> None:
+def main(load_runtime: Callable[[dict[str, Any]], Serve]) -> NoReturn:
     server = socket.socket(fileno=int(sys.argv[1]))
     config = json.loads(server.recv(1 << 18))
-    nursery = Nursery()
-
-    # Only now, so that the nursery stays small.
-    from ..runtime import preload, worker
-    from . import seal
-
-    preload.load(config["libraries"])
-    template = Template(server, nursery, worker.prepare(seal.prepare(config)))
-    preload.settle_heap()
-    template.serve()
+    nursery = Nursery()  # first, so that it stays small
+    plan = seal.prepare(config)
+    with linux.capabilities_set_aside():
+        serve = load_runtime(config)
+    Template(server, nursery, plan, serve).take_orders()
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 
+from ..boot import linux
 from ..runtime import environment
 
 # Whether there will be another call.
@@ -111,7 +112,7 @@ def _spawn(loader: str, texts: dict[int, bytes], passed: dict[int, int]) -> int:
 
 
 def _wait(pid: int, reader: int | None, state: bytearray) -> int:
-    ended = os.pidfd_open(pid)
+    ended = linux.pidfd_open(pid)
     try:
         try:
             _collect(ended, reader, state)

@@ -1,31 +1,41 @@
-"""The worker's frames, from and to the server."""
+"""The worker's messages, from and to the server."""
 
 import _thread  # `threading` would add work to every fork
 import os
 import signal
 from collections.abc import Iterator
 
-from ..protocol import wire
-from ..protocol.wire import Kind
+from ..protocol import frames, messages, places
+from ..protocol.frames import Message
+from ..protocol.messages import Display, Done, Error, NotShown, Result, Seen
+from ..protocol.text import clip
 
 _lock = _thread.RLock()
+_decoder = frames.Decoder(limit=1 << 30)
 _PID = 2
+_order_id = 0
 # What the running execution may still send.
-text_bytes = 0
+_text_bytes = 0
 _display_bytes = 0
 _displays = 0
 _left_out = False
+# Its latest value and error. Code can have any number of either, and the server takes few messages.
+_findings: dict[type, Message] = {}
 
 
-def allow(text: int, display: int) -> None:
-    global text_bytes, _display_bytes, _displays, _left_out
-    text_bytes, _display_bytes, _displays, _left_out = text, display, wire.MOST_DISPLAYS, False
+def orders() -> Iterator[Message]:
+    """Until the server hangs up. What is sent meanwhile is about the order yielded last."""
+    global _order_id
+    while received := _receive():
+        _order_id, order = received
+        yield order
 
 
-def frames() -> Iterator[wire.Frame]:
-    decoder = wire.Decoder(limit=1 << 30)
-    while data := os.read(wire.FROM_SERVER, 1 << 16):
-        yield from decoder.feed(data)
+def _receive() -> tuple[int, Message] | None:
+    received = next(_decoder.feed(b""), None)
+    while received is None and (data := os.read(places.FROM_SERVER, 1 << 16)):
+        received = next(_decoder.feed(data), None)
+    return received
 
 
 def in_worker() -> bool:
@@ -33,33 +43,59 @@ def in_worker() -> bool:
     return os.getpid() == _PID
 
 
-def send(kind: Kind, *fields: bytes) -> None:
+def send(message: Message) -> None:
     if not in_worker():
         return
-    data = memoryview(wire.encode(kind, *fields))
+    data = memoryview(frames.encode(_order_id, message))
     with _lock:
         # An interrupt between two writes would leave half a frame.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if data[4096:] else None
         try:
             while data:
-                data = data[os.write(wire.TO_SERVER, data) :]
+                data = data[os.write(places.TO_SERVER, data) :]
         finally:
             if blocked is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def send_display(kind: Kind, fields: list[bytes]) -> None:
+def allow(text_bytes: int, display_bytes: int) -> None:
+    global _text_bytes, _display_bytes, _displays, _left_out
+    _text_bytes, _display_bytes = text_bytes, display_bytes
+    _displays, _left_out = messages.MOST_DISPLAYS, False
+    _findings.clear()
+
+
+def show(forms: list[bytes], is_value: bool) -> None:
+    """Waits for the server, so that what is printed next comes after it."""
     global _display_bytes, _displays, _left_out
-    size = sum(map(len, fields))
+    size = sum(map(len, forms))
     if not in_worker():  # the lock may have been held at the fork
         return
     with _lock:
         if _displays and size <= _display_bytes:
             _displays, _display_bytes = _displays - 1, _display_bytes - size
-            send(kind, *fields)
+            send(Display(is_value, forms))
+            while _receive() not in (None, (_order_id, Seen())):
+                pass
         elif not _left_out:
             _left_out = True
-            send(Kind.NOT_SHOWN)
+            send(NotShown())
+
+
+def set_result(text: str) -> None:
+    encoded = encode_text(text)
+    _findings[Result] = Result(clip(encoded, _text_bytes), len(encoded) > _text_bytes)
+
+
+def set_error(name: str, message: str, traceback: str) -> None:
+    texts = list(map(encode_text, (name, message, traceback)))
+    fitted = list(map(clip, texts, (messages.NAME_BYTES, _text_bytes, messages.TRACEBACK_BYTES)))
+    _findings[Error] = Error(fitted[0], fitted[1], fitted[2], fitted != texts)
+
+
+def send_findings() -> None:
+    while _findings:
+        send(_findings.popitem()[1])
 
 
 def send_done(exit_code: int) -> None:
@@ -67,16 +103,9 @@ def send_done(exit_code: int) -> None:
     global _displays, _left_out
     with _lock:
         _displays, _left_out = 0, True
-        send(Kind.DONE, b"%d" % exit_code)
+        send_findings()
+        send(Done(exit_code))
 
 
 def encode_text(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
-
-
-def fit(text: str, limit: int) -> bytes:
-    """Encodes a text for a frame, and tells the server if its middle had to go."""
-    encoded = encode_text(text)
-    if len(encoded) > limit:
-        send(Kind.CLIPPED)
-    return wire.clip(encoded, limit)

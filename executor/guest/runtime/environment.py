@@ -41,11 +41,11 @@ def _grow_stack() -> None:
         resource.setrlimit(resource.RLIMIT_STACK, limits)
 
 
-def apply(encoded: bytes) -> dict[str, str | None]:
+def apply(encoded: str) -> dict[str, str | None]:
     """Sets NUL-separated NAME=value pairs, and returns the values that they replace."""
     if not encoded:
         return {}
-    variables = dict(pair.split("=", 1) for pair in encoded.decode().split("\0"))
+    variables = dict(pair.split("=", 1) for pair in encoded.split("\0"))
     earlier = {name: os.environ.get(name) for name in variables}
     update(dict(variables))
     return earlier

@@ -9,7 +9,8 @@ import os
 import stat
 import time
 
-from ..protocol import wire
+from ..protocol import places
+from ..protocol.messages import OpenFile, Saved
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 # The server tells changes by modification time, whose clock ticks up to this slowly.
@@ -21,32 +22,32 @@ class Inbox:
 
     def __init__(self) -> None:
         self.stdin: int | None = None
-        self._partial: list[tuple[str, str]] = []  # temporary name and path
+        self._partial: list[tuple[str, OpenFile]] = []  # each after its temporary name
         self._file: int | None = None
-        self._failure: tuple[int, int] | None = None
-        self._prefix = wire.PARTIAL_PREFIX + wire.CALL_TAG.decode()
+        self._failure: Saved | None = None
+        self._prefix = places.PARTIAL_PREFIX + places.CALL_TAG
 
     def claim(self, tag: str) -> None:
-        self._prefix = wire.PARTIAL_PREFIX + tag
+        self._prefix = places.PARTIAL_PREFIX + tag
         with contextlib.suppress(OSError):
-            for name in os.listdir(wire.WORKSPACE):
+            for name in os.listdir(places.WORKSPACE):
                 if name.startswith(self._prefix):
-                    os.unlink(f"{wire.WORKSPACE}/{name}")
+                    os.unlink(f"{places.WORKSPACE}/{name}")
 
-    def open(self, path: str) -> None:
+    def open(self, file: OpenFile) -> None:
         if self._failure:
             return
         self._close()
         try:
-            if path:
-                name = f"{wire.WORKSPACE}/{self._prefix}{os.urandom(8).hex()}"
-                self._partial.append((name, path))
+            if file.path:
+                name = f"{places.WORKSPACE}/{self._prefix}{os.urandom(8).hex()}"
+                self._partial.append((name, file))
                 self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
             else:
                 self.drop_stdin()
                 self._file = self.stdin = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, 0o600)
         except OSError as error:
-            self._fail(error, len(self._partial) - 1)
+            self._fail(_of_inodes(error), len(self._partial) - 1)
 
     def write(self, chunk: bytes) -> None:
         rest = memoryview(chunk)
@@ -56,20 +57,21 @@ class Inbox:
         except OSError as error:
             self._fail(error, len(self._partial) - 1)
 
-    def commit(self) -> tuple[int, int]:
-        """Returns 0 or an errno, and the index of the file at fault."""
+    def commit(self, keep: bool) -> Saved:
+        if not keep:
+            self.discard()
         self._close()
         # Every place is checked before any file is replaced.
         for moving in (False, True):
-            for index, (name, path) in enumerate(self._partial):
+            for index, (name, file) in enumerate(self._partial):
                 try:
-                    _place(name, path, moving)
+                    _place(name, file, moving)
                 except OSError as error:
-                    self._fail(error, index)
+                    self._fail(_of_inodes(error), index)
                     break
         self._partial = []
         failure, self._failure = self._failure, None
-        return failure or (0, 0)
+        return failure or Saved(0, 0)
 
     def discard(self) -> None:
         self._close()
@@ -85,7 +87,7 @@ class Inbox:
             self.stdin = None
 
     def _fail(self, error: OSError, index: int) -> None:
-        self._failure = error.errno or errno.EIO, max(index, 0)
+        self._failure = Saved(error.errno or errno.EIO, max(index, 0))
         self.discard()
 
     def _close(self) -> None:
@@ -94,10 +96,16 @@ class Inbox:
         self._file = None
 
 
-def _place(temporary: str, path: str, moving: bool) -> None:
-    """Makes the folders of `path`, following no link."""
+def _of_inodes(error: OSError) -> OSError:
+    """An empty file or a folder takes no bytes, so it is their number that has run out."""
+    return OSError(errno.EDQUOT, "") if error.errno == errno.ENOSPC else error
+
+
+def _place(temporary: str, file: OpenFile, moving: bool) -> None:
+    """Makes the folders of its path, following no link."""
+    path, mode = file.path, 0o644
     *folders, name = path.split("/")
-    parent = os.open(wire.WORKSPACE, _FOLDER)
+    parent = os.open(places.WORKSPACE, _FOLDER)
     try:
         for folder in folders:
             with contextlib.suppress(FileExistsError):
@@ -110,9 +118,12 @@ def _place(temporary: str, path: str, moving: bool) -> None:
             found.append(os.lstat(name, dir_fd=parent))
             if stat.S_ISDIR(found[-1].st_mode):
                 raise IsADirectoryError(errno.EISDIR, path)
+            if stat.S_ISREG(found[-1].st_mode):
+                mode = stat.S_IMODE(found[-1].st_mode) | 0o600
         if found[-1].st_dev != os.stat(temporary).st_dev:
             raise OSError(errno.EXDEV, path)
         if moving:
+            os.chmod(temporary, {0: mode & ~0o111, 1: mode | 0o111}.get(file.executable, mode))
             written = time.time_ns() - _TICK_NS
             os.utime(temporary, ns=(written, written))
             os.rename(temporary, name, dst_dir_fd=parent)

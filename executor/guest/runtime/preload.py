@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..protocol import wire
+from ..protocol import places
 from ..runners.python import plots
 
-_WRITABLE = (wire.WORKSPACE, wire.WORKSPACE_ALIAS, wire.HOME, "/tmp")
+_WRITABLE = (places.WORKSPACE, places.WORKSPACE_ALIAS, places.HOME, "/tmp")
 # matplotlib's list of fonts, for programs that the code starts. By path.
 _font_lists: dict[Path, bytes] = {}
 
@@ -30,7 +30,7 @@ def load(libraries: list[str]) -> None:
         _use_matplotlib(sys.modules["matplotlib.pyplot"])
     use_pandas()
     sys.path_hooks.insert(0, _find_afresh)
-    sys.path_importer_cache.pop(wire.WORKSPACE, None)
+    sys.path_importer_cache.pop(places.WORKSPACE, None)
 
 
 def after_fork(*, new_home: bool) -> None:

@@ -12,57 +12,46 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..boot import seal
-from ..boot.template import Become
-from ..protocol import wire
-from ..protocol.wire import Kind
+from ..protocol import frames, places
+from ..protocol.messages import Chunk, Claim, Commit, Done, OpenFile, Run, Warm
 from ..runners import bash
 from ..runners.python import cell, ending, failure, script
 from . import channel, environment, preload
 from .inbox import Inbox
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
-_SAVED = {1: wire.TO_SERVER + 1, 2: wire.TO_SERVER + 2}
-_EMPTY = wire.TO_SERVER + 3
+_SAVED = {1: places.TO_SERVER + 1, 2: places.TO_SERVER + 2}
+_EMPTY = places.TO_SERVER + 3
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
 # Each runs code, and returns its exit code or raises.
-_RUNNERS: dict[bytes, Callable[[str], int]] = {
-    b"cell": cell.run,
-    b"script": script.run,
-    b"bash cell": lambda code: bash.run(cell.unwrap(code).replace("\r\n", "\n")),
-    b"bash script": bash.run,
+_RUNNERS: dict[str, Callable[[str], int]] = {
+    "cell": cell.run,
+    "script": script.run,
+    "bash cell": lambda code: bash.run(cell.unwrap(code).replace("\r\n", "\n")),
+    "bash script": bash.run,
 }
 
 
-def prepare(plan: seal.Plan) -> Become:
+def prepare(libraries: list[str]) -> None:
     """Runs in the template."""
+    preload.load(libraries)
     cell.prepare()
-    return functools.partial(_become, plan)
+    preload.settle_heap()
 
 
-def _become(
-    plan: seal.Plan, uid: int, disk_bytes: int, server: int, cgroups: list[int], mounts: int | None
-) -> NoReturn:
-    _signal.set_wakeup_fd(-1)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-    _signal.signal(_signal.SIGINT, _ignore)
-    try:
-        seal.seal(plan, uid, disk_bytes, server, cgroups, mounts)
-    except Exception as error:
-        os.write(server, wire.encode(Kind.UNSEALED, str(error).encode()))
-        os._exit(1)
+def serve(new_files: bool) -> NoReturn:
     for descriptor, copy in _SAVED.items():
         os.dup2(descriptor, copy, inheritable=False)
     os.dup2(os.open(_EMPTY_FILE, os.O_RDONLY), _EMPTY, inheritable=False)  # stays open as 0 too
-    preload.after_fork(new_home=mounts is None)
-    if mounts is not None:  # the last worker's code may have shut itself out
-        os.chmod(wire.WORKSPACE, os.stat(wire.WORKSPACE).st_mode | 0o700)
-    os.chdir(wire.WORKSPACE)
-    _serve()
+    preload.after_fork(new_home=new_files)
+    if not new_files:  # the last worker's code may have shut itself out
+        os.chmod(places.WORKSPACE, os.stat(places.WORKSPACE).st_mode | 0o700)
+    os.chdir(places.WORKSPACE)
+    _take_orders()
     os._exit(0)
 
 
-def _warm_up(with_pandas: bytes) -> None:
+def _warm_up(with_pandas: bool) -> None:
     """Copies, ahead of need, the pages that any execution writes to."""
     if with_pandas:
         preload.use_pandas()
@@ -70,52 +59,44 @@ def _warm_up(with_pandas: bytes) -> None:
     _interruptibly(cell.warm_up, in_script=False)
     _flush()
     # An execution's end, with nothing sent and nothing left to finalize.
-    wire.encode(Kind.DONE, b"%d" % channel.in_worker())
+    frames.encode(0, Done(channel.in_worker()))
     gc.freeze()
     ending.finalize_objects()
 
 
-def _serve() -> None:
+def _take_orders() -> None:
     inbox = Inbox()
-    frames = channel.frames()
     gc.freeze()  # so that the end of a program finalizes only the code's own objects
-    for kind, fields in frames:
-        if kind is Kind.RUN:
-            if not fields.pop():  # any that waits is of a call that was stopped before it ran
+    for order in channel.orders():
+        if isinstance(order, Run):
+            if not order.has_stdin:  # any that waits is of a call that was stopped before it ran
                 inbox.drop_stdin()
             stdin, inbox.stdin = inbox.stdin, None
-            _execute(stdin, *fields)
-        elif kind is Kind.OPEN:
-            inbox.open(fields[0].decode())
-        elif kind is Kind.CHUNK:
-            inbox.write(fields[0])
-        elif kind is Kind.COMMIT:
-            channel.send(Kind.SAVED, *(b"%d" % number for number in inbox.commit()))
-        elif kind is Kind.CLAIM:
-            inbox.claim(fields[0].decode())
-        elif kind is Kind.WARM:
-            _warm_up(*fields)
+            _execute(order, stdin)
+        elif isinstance(order, OpenFile):
+            inbox.open(order)
+        elif isinstance(order, Chunk):
+            inbox.write(order.data)
+        elif isinstance(order, Commit):
+            channel.send(inbox.commit(order.keep))
+        elif isinstance(order, Claim):
+            inbox.claim(order.tag)
+        elif isinstance(order, Warm):
+            _warm_up(order.with_pandas)
     inbox.discard()
 
 
-def _execute(
-    stdin: int | None,
-    runner: bytes,
-    code: bytes,
-    variables: bytes,
-    text_bytes: bytes,
-    display_bytes: bytes,
-    last: bytes,
-) -> None:
-    channel.allow(int(text_bytes), int(display_bytes))
-    bash.keeps_state = not last
+def _execute(order: Run, stdin: int | None) -> None:
+    channel.allow(order.text_bytes, order.display_bytes)
+    bash.keeps_state = not order.is_last
     _attach_streams(stdin)
-    earlier = environment.apply(variables)
-    in_script = runner == b"script"
-    if last:
+    earlier = environment.apply(order.env)
+    in_script = order.runner == "script"
+    if order.is_last:
         gc.freeze()  # the new stdin too, since finalizing it would copy some thirty pages
-    exit_code = _interruptibly(functools.partial(_RUNNERS[runner], code.decode()), in_script)
-    if last or not channel.in_worker():
+    exit_code = _interruptibly(functools.partial(_RUNNERS[order.runner], order.code), in_script)
+    channel.send_findings()
+    if order.is_last or not channel.in_worker():
         _interruptibly(ending.finish, in_script)
     else:
         environment.update(earlier)

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from executor.guest.protocol import wire
+from executor.guest.protocol import places
 from executor.sandbox.errors import HostError
 
 GUEST = "/.executor/_executor"
@@ -102,7 +102,7 @@ def inspect(python: Path, extra_mounts: list[str]) -> Environment:
         _add(mounts, Mount(path, _without_alias(path)))
     for link in _links_from(executable):
         _add(mounts, Mount(os.path.realpath(link), _without_alias(link), is_link=True))
-    mounts.append(Mount(str(Path(wire.__file__).parents[1]), GUEST))
+    mounts.append(Mount(str(Path(places.__file__).parents[1]), GUEST))
     for text in extra_mounts:
         mounts.append(_operators_mount(text, mounts))
     return Environment(executable, version, mounts, import_path)
@@ -123,8 +123,8 @@ def _links_from(path: str) -> list[str]:
 
 
 def _without_alias(target: str) -> str:
-    if Path(target).is_relative_to(wire.WORKSPACE_ALIAS):
-        return wire.WORKSPACE + target.removeprefix(wire.WORKSPACE_ALIAS)
+    if Path(target).is_relative_to(places.WORKSPACE_ALIAS):
+        return places.WORKSPACE + target.removeprefix(places.WORKSPACE_ALIAS)
     return target
 
 
@@ -139,7 +139,7 @@ def _operators_mount(text: str, mounts: list[Mount]) -> Mount:
     if not place.is_absolute():
         raise HostError(f"Cannot mount {text}: the place in the sandbox must start with /.")
     taken = [*_RESERVED, *(mount.target for mount in mounts)]
-    covered = [*taken, wire.WORKSPACE, wire.WORKSPACE_ALIAS, wire.HOME, "/tmp"]
+    covered = [*taken, places.WORKSPACE, places.WORKSPACE_ALIAS, places.HOME, "/tmp"]
     clashes = [other for other in taken if place.is_relative_to(other)]
     clashes += [other for other in covered if Path(other).is_relative_to(place)]
     if clashes:

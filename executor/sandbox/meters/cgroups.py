@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from executor.sandbox.host import machine
-from executor.sandbox.interpreter import Worker
+from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.processes import read
 from executor.sandbox.workspace import Workspace
 from executor.v1 import executor_pb2 as pb
@@ -29,6 +29,7 @@ _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
 _PERIOD_US = 100_000
 _PROBE_SECONDS = 15
+_THRASHING_FAULTS = 20
 _NAME = re.compile("executor-[0-9a-f]{16}")
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class _Cgroup(abc.ABC):
         self._memory: int | None = None
         self._cores: float | None = None
         self._processes: int | None = None
+        self._faults: int | None = None
 
     def child(self, name: str) -> "_Cgroup":
         child = type(self)({key: f"{folder}/{name}" for key, folder in self._folders.items()})
@@ -67,7 +69,7 @@ class _Cgroup(abc.ABC):
             undo.pop_all()
         return opened
 
-    def watch(self, worker: Worker, workspace: Workspace) -> None:  # noqa: B027
+    def watch(self, worker: Interpreter, workspace: Workspace) -> None:  # noqa: B027
         """The worker has joined by itself."""
 
     def allow(self, allowance: Allowance) -> None:
@@ -100,6 +102,13 @@ class _Cgroup(abc.ABC):
 
     def memory_kills(self) -> int:
         return self._sum(self.KILLS, "oom_kill")
+
+    def is_thrashing(self) -> bool:
+        nearly_full = (self._memory or 0) * 9 // 10
+        if self.memory_bytes(exact_above=nearly_full) < nearly_full:
+            return False
+        earlier, self._faults = self._faults, self._sum("memory.stat", "pgmajfault")
+        return earlier is not None and self._faults - earlier >= _THRASHING_FAULTS
 
     def remove(self) -> None:
         for folder in set(self._folders.values()):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from executor.sandbox.interpreter import Worker
+from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.workspace import Workspace
 from executor.v1 import executor_pb2 as pb
 
@@ -22,7 +22,7 @@ class Meter(Protocol):
     def open_cgroups(self) -> list[int]:
         """Descriptors through which a new worker joins. The caller closes them."""
 
-    def watch(self, worker: Worker, workspace: Workspace) -> None:
+    def watch(self, worker: Interpreter, workspace: Workspace) -> None:
         """Called before a worker is given anything to do."""
 
     def allow(self, allowance: Allowance) -> None: ...
@@ -30,6 +30,9 @@ class Meter(Protocol):
     def memory_bytes(self) -> int: ...
     def peak_memory_bytes(self) -> int: ...
     def memory_kills(self) -> int: ...
+    def is_thrashing(self) -> bool:
+        """Whether it is at its limit, and since the last time has had to read pages back in."""
+
     def remove(self) -> None:
         """May block. Called once the sandbox's processes are gone."""
 

@@ -17,7 +17,7 @@ import time
 import psutil
 
 from executor.sandbox import processes
-from executor.sandbox.interpreter import Worker
+from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.workspace import Workspace
 from executor.v1 import executor_pb2 as pb
 
@@ -36,7 +36,7 @@ class _Watched:
     def __init__(self, watchdog: "Watchdog") -> None:
         self._watchdog = watchdog
         self._lock = threading.RLock()
-        self._workers: list[Worker] = []
+        self._workers: list[Interpreter] = []
         self._workspace: Workspace | None = None
         self._allowance: Allowance | None = None
         self._inherited = 0  # bytes that a worker shares with its template
@@ -50,7 +50,7 @@ class _Watched:
     def open_cgroups(self) -> list[int]:
         return []
 
-    def watch(self, worker: Worker, workspace: Workspace) -> None:
+    def watch(self, worker: Interpreter, workspace: Workspace) -> None:
         assert self._allowance is not None
         pid = worker.pids[0]
         if worker.namespace is None:
@@ -87,6 +87,9 @@ class _Watched:
 
     def memory_kills(self) -> int:
         return self._kills
+
+    def is_thrashing(self) -> bool:
+        return False  # no page is taken from it
 
     def remove(self) -> None:
         self._watchdog.watched.discard(self)

@@ -9,11 +9,13 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from executor.engine.refusal import Reason, Refusal, no_session
+from executor.access.address import Address
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, no_session
 from executor.engine.run.job import MOST_MESSAGE_BYTES
+from executor.engine.service import SERVICE
 from executor.sandbox.errors import HostError
 from executor.server import access
-from executor.server.grpc.listener import SERVICE
 from executor.server.settings import Settings
 from executor.v1 import executor_pb2_grpc
 
@@ -81,12 +83,12 @@ class Peers:
                 self._peers.pop(address, None)
                 await peer.channel.close()
 
-    async def check_tls(self, own_address: str, advertised: str) -> None:
+    async def check_tls(self, own_address: Address, advertised: Address) -> None:
         """Calls this replica as the others will. They would take a mistake for its death."""
         if not self._credentials:
             return
-        name = self._server_name or advertised.rpartition(":")[0].strip("[]")
-        peer = self._dial(own_address, name)
+        name = self._server_name or advertised.host
+        peer = self._dial(str(own_address), name)
         async with peer.channel:
             if error := await _greet(peer):
                 raise HostError(
@@ -121,7 +123,9 @@ async def _greet(peer: _Peer) -> grpc.aio.AioRpcError | None:
     """Connects with a call that holds no token: a dead replica's address may have a new tenant."""
     health: Any = health_pb2_grpc.HealthStub(peer.channel)
     try:
-        await health.Check(health_pb2.HealthCheckRequest(service=SERVICE), timeout=CONNECT_SECONDS)
+        await health.Check(
+            health_pb2.HealthCheckRequest(service=SERVICE.full_name), timeout=CONNECT_SECONDS
+        )
     except grpc.aio.AioRpcError as error:
         return error
     return None

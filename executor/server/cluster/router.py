@@ -1,88 +1,135 @@
-"""The servicer of a replica: it serves its own sessions, and forwards calls to the others'."""
+"""The service of a replica: a call about another's session goes there, whatever its RPC."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 
-from executor.access.tokens import Tokens
-from executor.engine.engine import Engine
-from executor.engine.sessions import files
-from executor.server.grpc.servicer import Context, Servicer, Serving, headers_of
+import grpc
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, no_session
+from executor.engine.service import Caller, Service, Streamed, session_id_of
+from executor.sandbox.errors import HostError
+from executor.server import errors
+from executor.server.settings import Settings
 from executor.v1 import executor_pb2 as pb
 
-from .replicas import Replicas
+from .peers import CONNECT_SECONDS, Peers
+from .session_ids import SessionIds
 
-_Request = TypeVar("_Request")
-_Response = TypeVar("_Response")
+_FORWARDED = "executor-forwarded"
+_PASSED_ON = ("authorization", "traceparent")
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
-class Router(Servicer):
-    def __init__(self, engine: Engine, tokens: Tokens, replicas: Replicas) -> None:
-        super().__init__(engine, tokens)
-        self._replicas = replicas
+def configure(settings: Settings) -> tuple[SessionIds, Peers] | None:
+    """None for a server that stands alone."""
+    advertised, secret_file = settings.advertise, settings.replica_secret_file
+    about_tls = settings.replica_ca or settings.replica_server_name
+    if not (advertised or secret_file or about_tls):
+        return None
+    if not (advertised and secret_file):
+        raise HostError("A replica needs both --advertise and --replica-secret-file.")
+    if settings.listen.path:
+        raise HostError("With --advertise, --listen must be HOST:PORT: replicas talk over TCP.")
+    if about_tls and not settings.tls_cert:
+        raise HostError("--replica-ca and --replica-server-name need --tls-cert.")
+    return SessionIds(str(advertised), secret_file), Peers(settings)
 
-    async def Execute(self, request: pb.ExecuteRequest, context: Context) -> pb.ExecuteResponse:
-        return await self._route(super().Execute, request.session_id, request, context)
 
-    async def ExecuteStream(self, request: pb.ExecuteStreamRequest, context: Context) -> None:
-        await self._route(super().ExecuteStream, request.request.session_id, request, context)
+class Router:
+    def __init__(self, local: Service, ids: SessionIds, peers: Peers) -> None:
+        self._local, self._ids, self.peers = local, ids, peers
 
-    async def GetSession(
-        self, request: pb.GetSessionRequest, context: Context
-    ) -> pb.GetSessionResponse:
-        return await self._route(super().GetSession, request.session_id, request, context)
+    async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
+        if not (address := self._replica_for(request, caller)):
+            return await self._local.call(rpc, request, caller)
+        async with self._forward(address, rpc, request, caller) as call:
+            return await call
 
-    async def InterruptSession(
-        self, request: pb.InterruptSessionRequest, context: Context
-    ) -> pb.InterruptSessionResponse:
-        return await self._route(super().InterruptSession, request.session_id, request, context)
+    def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
+        async def relay(address: str) -> AsyncGenerator[Any]:
+            async with self._forward(address, rpc, request, caller) as call:
+                async for response in call:
+                    yield response
 
-    async def DeleteSession(
-        self, request: pb.DeleteSessionRequest, context: Context
-    ) -> pb.DeleteSessionResponse:
-        return await self._route(super().DeleteSession, request.session_id, request, context)
+        address = self._replica_for(request, caller)
+        return relay(address) if address else self._local.stream(rpc, request, caller)
 
-    async def UploadFile(
-        self, request_iterator: AsyncIterator[pb.UploadFileRequest], context: Context
-    ) -> pb.UploadFileResponse:
-        rest = aiter(request_iterator)
-        async with Serving(context, self._tokens):
-            first = await files.next_message(rest)
+    def _replica_for(self, request: Any, caller: Caller) -> str | None:
+        """None when this one is to answer. A call is forwarded at most once."""
+        if _FORWARDED in caller.headers:
+            return None
+        return self._ids.other_owner(session_id_of(request))
 
-        async def messages() -> AsyncIterator[pb.UploadFileRequest]:
-            if first is not None:
-                yield first
-                async for message in rest:
-                    yield message
-
-        session_id = first.session_id if first else ""
-        return await self._route(super().UploadFile, session_id, messages(), context)
-
-    async def DownloadFile(self, request: pb.DownloadFileRequest, context: Context) -> None:
-        await self._route(super().DownloadFile, request.session_id, request, context)
-
-    async def ListFiles(
-        self, request: pb.ListFilesRequest, context: Context
-    ) -> pb.ListFilesResponse:
-        return await self._route(super().ListFiles, request.session_id, request, context)
-
-    async def _route(
-        self,
-        serve: Callable[[_Request, Context], Awaitable[_Response]],
-        session_id: str,
-        request: _Request,
-        context: Context,
-    ) -> _Response:
-        owner = self._replicas.owner(session_id, headers_of(context))
-        if owner is None:
-            return await serve(request, context)
-        response: Any = None
-        async with (
-            Serving(context, self._tokens),
-            owner.call(serve.__name__, request, context.time_remaining()) as call,
-        ):
-            if isinstance(call, Awaitable):
-                response = await call
+    @contextlib.asynccontextmanager
+    async def _forward(
+        self, address: str, rpc: str, request: Any, caller: Caller
+    ) -> AsyncIterator[Any]:
+        """The call, to await or to iterate. It is cancelled on the way out."""
+        given = ((name, caller.headers.get(name, "")) for name in _PASSED_ON)
+        # HTTP allows characters that gRPC does not.
+        metadata = [(name, text) for name, text in given if text.isascii() and text.isprintable()]
+        metadata.append((_FORWARDED, "1"))
+        async with self.peers.connect(address) as stub:
+            start, writing = getattr(stub, rpc), None
+            if isinstance(request, Streamed):
+                call = start(metadata=metadata, timeout=caller.seconds_left)
+                writing = task = asyncio.create_task(_write_all(call, request))
+                # Left to itself, grpc.aio lets a write that fails replace the replica's status.
+                call.add_done_callback(lambda _: task.cancel())
             else:
-                async for message in call:
-                    await context.write(message)
-        return response  # type: ignore[no-any-return]
+                call = start(request, metadata=metadata, timeout=caller.seconds_left)
+            try:
+                yield call
+            except asyncio.CancelledError:
+                if writing and writing.done() and not writing.cancelled() and writing.result():
+                    raise writing.result() from None
+                raise
+            except grpc.aio.AioRpcError as error:
+                failure = errors.from_grpc(error)
+                if isinstance(failure, Refusal) or failure.code not in _BROKEN:
+                    raise failure from None
+                lives = await _has_session(stub, session_id_of(request), metadata)
+                raise _explain_break(rpc, session_lives=lives) from None
+            finally:
+                call.cancel()
+
+
+def _explain_break(rpc: str, *, session_lives: bool) -> Exception:
+    """A caller repeats a broken call, and would take SESSION_NOT_FOUND for "it never ran"."""
+    if session_lives:
+        message = "the connection to the session's replica broke"
+        return errors.LinkError(grpc.StatusCode.UNAVAILABLE, message)
+    if rpc.startswith("Execute"):
+        return Refusal(Reason.SANDBOX_LOST, "the session's replica was lost in this call")
+    return no_session()
+
+
+async def _has_session(stub: Any, session_id: str, metadata: list[tuple[str, str]]) -> bool:
+    request = pb.GetSessionRequest(session_id=session_id)
+    for _ in range(2):  # the first try may still go down the broken connection
+        try:
+            await stub.GetSession(request, metadata=metadata, timeout=CONNECT_SECONDS)
+            return True
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in _BROKEN:
+                return error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        await asyncio.sleep(0.1)
+    return False
+
+
+async def _write_all(call: Any, request: Streamed) -> Any:
+    """Returns the refusal of the caller's own messages, if there is one, and cancels the call."""
+    try:
+        await call.write(request.first)
+        async for message in request.rest:
+            await call.write(message)
+        await call.done_writing()
+    except Refusal as refusal:
+        asyncio.get_running_loop().call_soon(call.cancel)
+        return refusal
+    except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        pass  # whoever awaits the call hears why it ended
+    return None

@@ -3,21 +3,24 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
+from executor.access.address import Address
 from executor.access.tokens import Tokens
+from executor.engine.refusal import Refusal
 from executor.engine.run.job import MOST_MESSAGE_BYTES
+from executor.engine.service import SERVICE, Service
 from executor.sandbox.errors import HostError
-from executor.server import access, sockets
+from executor.server import access, errors, sockets
 from executor.server.settings import Settings
-from executor.v1 import executor_pb2 as pb
-from executor.v1 import executor_pb2_grpc
 
-SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"].full_name
+from . import handlers
+
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
     ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
@@ -32,8 +35,22 @@ _OPTIONS = [
 _REPLICA_OPTIONS = [("grpc.max_connection_age_ms", 20_000)]
 
 
+class _Reflection(reflection.aio.ReflectionServicer):
+    def __init__(self, tokens: Tokens) -> None:
+        super().__init__([SERVICE.full_name, health.SERVICE_NAME])
+        self._tokens = tokens
+
+    async def ServerReflectionInfo(self, requests: Any, context: Any) -> Any:
+        try:
+            access.authenticate(context, self._tokens)
+        except Refusal as refusal:
+            await context.abort(*errors.to_grpc(refusal))
+        async for response in super().ServerReflectionInfo(requests, context):  # type: ignore[attr-defined]
+            yield response
+
+
 class Listener:
-    def __init__(self, address: str, checks: Any) -> None:
+    def __init__(self, address: Address, checks: Any) -> None:
         self.address = address
         self._checks = checks
         self.healthy: bool | None = None
@@ -42,23 +59,23 @@ class Listener:
         if healthy != self.healthy:
             self.healthy = healthy
             answers = health_pb2.HealthCheckResponse
-            for service in ("", SERVICE):
+            for service in ("", SERVICE.full_name):
                 await self._checks.set(service, answers.SERVING if healthy else answers.NOT_SERVING)
 
 
 @contextlib.asynccontextmanager
 async def listen(
-    settings: Settings, servicer: Any, tokens: Tokens, *, most_calls: int
+    settings: Settings, service: Service, tokens: Tokens, *, most_calls: int
 ) -> AsyncIterator[Listener]:
     server = grpc.aio.server(
         options=_OPTIONS + (_REPLICA_OPTIONS if settings.advertise else []),
-        interceptors=[access.Gate(tokens)] if tokens else [],
         maximum_concurrent_rpcs=most_calls,
     )
     checks = health.aio.HealthServicer()
-    executor_pb2_grpc.add_ExecutorServiceServicer_to_server(servicer, server)
+    own = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers.make(service, tokens))
+    server.add_generic_rpc_handlers([own])
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(tokens), server)  # type: ignore[no-untyped-call]
     listener = Listener(_bind(server, settings), checks)
     await listener.set_healthy(False)  # gRPC's servicer starts as SERVING
     await server.start()
@@ -68,21 +85,21 @@ async def listen(
         await server.stop(grace=1)  # for the last answers to go out
 
 
-def _bind(server: grpc.aio.Server, settings: Settings) -> str:
+def _bind(server: grpc.aio.Server, settings: Settings) -> Address:
     address, credentials = settings.listen, access.load_tls(settings)
-    path = address.removeprefix("unix:") if address.startswith("unix:") else None
+    path = address.path
     if sockets.is_taken(address):
         raise HostError(f"Cannot listen on {address}: another server does.")
     umask = os.umask(0o777 & ~int(settings.socket_mode, 8)) if path else None
     try:
         if credentials:
-            port = server.add_secure_port(address, credentials)
+            port = server.add_secure_port(str(address), credentials)
         else:
-            port = server.add_insecure_port(address)
+            port = server.add_insecure_port(str(address))
     except RuntimeError:
         cause = "its folder is missing or not writable" if path else "it is in use, or not local"
         raise HostError(f"Cannot listen on {address}: {cause}.") from None
     finally:
         if umask is not None:
             os.umask(umask)
-    return address if path else f"{address.rpartition(':')[0]}:{port}"
+    return address if path else replace(address, port=port)

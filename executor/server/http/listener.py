@@ -5,11 +5,13 @@ import contextlib
 import ssl
 from collections.abc import AsyncIterator, Iterator
 
+from executor.access.address import Address
 from executor.access.web import App
 from executor.sandbox.errors import HostError
 from executor.server import sockets
 
 try:
+    import starlette  # noqa: F401
     import uvicorn
 except ImportError:
     raise HostError(
@@ -26,8 +28,8 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listen(
-    address: str, app: App, tls: ssl.SSLContext | None, *, most_calls: int
-) -> AsyncIterator[str]:
+    address: Address, app: App, tls: ssl.SSLContext | None, *, most_calls: int
+) -> AsyncIterator[Address]:
     config = uvicorn.Config(
         app,
         http="h11",

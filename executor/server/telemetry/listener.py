@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
+from executor.access.address import Address
 from executor.server import sockets
 
 _MOST_CONNECTIONS = 64
@@ -20,8 +21,8 @@ _HEAD = (
 
 @contextlib.asynccontextmanager
 async def listen(
-    address: str, metrics: Callable[[], bytes], healthy: Callable[[], bool]
-) -> AsyncIterator[str]:
+    address: Address, metrics: Callable[[], bytes], healthy: Callable[[], bool]
+) -> AsyncIterator[Address]:
     connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
     def answer(request: bytes) -> tuple[HTTPStatus, bytes]:

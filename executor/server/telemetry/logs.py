@@ -7,7 +7,7 @@ import logging
 import grpc
 
 from executor.engine.limits import seconds
-from executor.engine.run.call import Caller
+from executor.engine.service import Caller
 from executor.v1 import executor_pb2 as pb
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -54,7 +54,7 @@ def log_execution(response: pb.ExecuteResponse, caller: Caller) -> None:
         "wall_seconds": seconds(response.usage.wall_time),
         "cpu_seconds": seconds(response.usage.cpu_time),
         "peak_memory_bytes": response.usage.peak_memory_bytes,
-        "caller": caller.name,
+        "caller": caller.tenant,
         "trace_id": caller.trace_id,
     }
     _log.info("execution", extra=details)

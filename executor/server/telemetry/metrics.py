@@ -6,10 +6,10 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from executor.engine.engine import Engine
+from executor.api.reasons import Reason
 from executor.engine.limits import seconds
-from executor.engine.refusal import Reason
-from executor.engine.run.call import Caller
+from executor.engine.local import LocalService
+from executor.engine.service import Caller
 from executor.server import errors
 from executor.server.sizing import Sizing
 from executor.v1 import executor_pb2 as pb
@@ -20,7 +20,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics:
-    def __init__(self, engine: Engine, sizes: Sizing) -> None:
+    def __init__(self, engine: LocalService, sizes: Sizing) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
         self._registry = registry = CollectorRegistry()
@@ -34,9 +34,9 @@ class Metrics:
         self._queue_time = self._histogram("queue", "From a request to the start of its code.")
         self._run_time = self._histogram("run", "Wall-clock time of the code.")
 
-        admission, host = engine.admission, engine.host
-        self._gauge("running", "Executions that have a turn.", lambda: admission.running)
-        self._gauge("queued", "Those that wait.", lambda: admission.admitted - admission.running)
+        scheduler, host = engine.scheduler, engine.host
+        self._gauge("running", "Executions that have a turn.", lambda: scheduler.running)
+        self._gauge("queued", "Those that wait.", lambda: scheduler.admitted - scheduler.running)
         self._gauge("sessions", "Open sessions.", lambda: len(engine.sessions))
         self._gauge("spares", "Sealed sandboxes that wait for work.", lambda: host.pool.spares)
         self._gauge("memory_bytes", "In use by all sandboxes.", host.enforcer.memory_bytes)

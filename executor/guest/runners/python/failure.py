@@ -6,8 +6,7 @@ import sys
 import traceback
 from types import TracebackType
 
-from ...protocol import wire
-from ...protocol.wire import Kind
+from ...protocol import places
 from ...runtime import channel
 
 _OWN_FOLDERS = tuple(
@@ -15,7 +14,7 @@ _OWN_FOLDERS = tuple(
     for package in (__name__.partition(".")[0], "IPython")
     for folder in getattr(importlib.util.find_spec(package), "submodule_search_locations", ())
 )
-_USERS_FILES = ("<cell ", f"{wire.WORKSPACE}/")
+_USERS_FILES = ("<cell ", f"{places.WORKSPACE}/")
 
 
 def report(error: BaseException, *, to_stderr: bool) -> int:
@@ -33,12 +32,7 @@ def report(error: BaseException, *, to_stderr: bool) -> int:
         text = _format(error)
     with contextlib.suppress(BaseException):
         message = str(error)
-    channel.send(
-        Kind.ERROR,
-        channel.fit(name, wire.NAME_BYTES),
-        channel.fit(message, channel.text_bytes),
-        channel.fit(text or f"{name}\n", wire.TRACEBACK_BYTES),
-    )
+    channel.set_error(name, message, text or f"{name}\n")
     if to_stderr:
         with contextlib.suppress(BaseException):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -6,10 +6,10 @@ import os
 import sys
 import types
 
-from ...protocol import wire
+from ...protocol import places
 from . import cell
 
-_PATH = f"{wire.WORKSPACE}/{wire.SCRIPT_NAME}"
+_PATH = f"{places.WORKSPACE}/{places.SCRIPT_NAME}"
 # What every interpreter has loaded before it runs a script.
 _AT_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat"})
 
@@ -27,8 +27,8 @@ def run(_: str) -> int:
         __loader__=importlib.machinery.SourceFileLoader("__main__", _PATH),
     )
     sys.modules["__main__"] = main
-    sys.argv = [wire.SCRIPT_NAME]
-    sys.path[0] = wire.WORKSPACE
+    sys.argv = [places.SCRIPT_NAME]
+    sys.path[0] = places.WORKSPACE
     # The request held text, so a coding line must not have it decoded a second time.
     with open(_PATH, "rb") as file:
         program = compile(file.read().decode("utf-8-sig"), _PATH, "exec", dont_inherit=True)
@@ -38,10 +38,10 @@ def run(_: str) -> int:
 
 def _unload_shadowed_modules() -> None:
     """A script's own `statistics.py` comes before a library that the template has loaded."""
-    for entry in os.listdir(wire.WORKSPACE):
+    for entry in os.listdir(places.WORKSPACE):
         name = entry.removesuffix(".py")
         if name not in sys.modules or name in _AT_START or name in sys.builtin_module_names:
             continue
-        if name != entry or os.path.exists(f"{wire.WORKSPACE}/{entry}/__init__.py"):
+        if name != entry or os.path.exists(f"{places.WORKSPACE}/{entry}/__init__.py"):
             for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
                 del sys.modules[loaded]

@@ -14,7 +14,6 @@ from IPython.core.inputtransformer2 import classic_prompt, ipython_prompt
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ...protocol.wire import Kind
 from ...runtime import channel
 from .. import bash
 from . import failure, plots
@@ -25,7 +24,7 @@ _PROMPT = re.compile(r"\s*(>>>|In \[\d+\]:)")
 _BARE_PIP = re.compile(r"\s*pip3? .*\s*")
 
 
-def _send(kind: Kind, forms: dict[str, Any]) -> None:
+def _send(forms: dict[str, Any], *, is_value: bool = False) -> None:
     if "image/png" in forms:
         forms.pop("image/jpeg", None)  # PIL offers the one picture in both
     fields = []
@@ -36,12 +35,12 @@ def _send(kind: Kind, forms: dict[str, Any]) -> None:
             data = json.dumps(data, default=repr).encode()
         fields += [mime.encode(), data]
     if fields:
-        channel.send_display(kind, fields)
+        channel.show(fields, is_value)
 
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: dict[str, Any], *_: Any, **__: Any) -> None:
-        _send(Kind.DISPLAY, dict(data))
+        _send(dict(data))
 
     def clear_output(self, wait: bool = False) -> None:
         """What was sent cannot be taken back."""
@@ -103,9 +102,9 @@ class Shell(InteractiveShell):
         else:
             forms = self.forms_of(value)
         if "text/plain" in forms:
-            channel.send(Kind.RESULT, channel.fit(forms["text/plain"], channel.text_bytes))
+            channel.set_result(forms["text/plain"])
         if forms.keys() - {"text/plain"}:
-            _send(Kind.VALUE_DISPLAY, forms)
+            _send(forms, is_value=True)
 
     def to_python(self, source: str) -> str:
         """Rewrites magics, `!cmd` and a pasted session as Python, on the same line numbers."""

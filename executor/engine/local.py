@@ -1,0 +1,157 @@
+"""The service on this machine. Each RPC is the method of its name."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.metadata
+import re
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from executor.api.reasons import Reason
+from executor.engine.run import job
+from executor.engine.run.call import Call, Calls
+from executor.engine.run.place import Alone
+from executor.engine.sessions import files
+from executor.engine.sessions.sessions import Sessions
+from executor.sandbox.errors import SandboxError
+from executor.sandbox.host.setup import Host
+from executor.v1 import executor_pb2 as pb
+
+from . import limits
+from .refusal import Refusal
+from .scheduler import Scheduler
+from .service import RPCS, Caller, Streamed
+
+_METHODS = {name: re.sub("(?<!^)(?=[A-Z])", "_", name).lower() for name in RPCS}
+
+
+class LocalService:
+    def __init__(
+        self, host: Host, policy: limits.LimitPolicy, scheduler: Scheduler, sessions: Sessions
+    ) -> None:
+        self.host, self.scheduler, self.sessions, self._policy = host, scheduler, sessions, policy
+        self.calls = Calls(scheduler)
+        self._bash_version = ""
+        self.makes_sandboxes = self.serves_sessions = False
+
+    async def start(self) -> None:
+        """Returns once a sandbox has really run code. Raises SandboxError if none can."""
+        await self.host.pool.start()
+        request = pb.ExecuteRequest(code='printf %s "${BASH_VERSION%%(*}"', language="bash")
+        try:
+            with Caller() as caller:  # not among `calls`, so that no observer hears of it
+                answer = await self._submit_alone(request, caller, Calls(self.scheduler)).result()
+        except Refusal as refusal:
+            raise SandboxError(refusal.message) from None
+        if answer.status != pb.STATUS_OK or not answer.stdout:
+            raise SandboxError(f"the first execution failed: {answer.code_output}")
+        self._bash_version = answer.stdout
+        self.makes_sandboxes = self.serves_sessions = True
+
+    async def close(self) -> None:
+        """Running calls are answered with SANDBOX_LOST, and queued ones with NOT_SERVING."""
+        self.makes_sandboxes = self.serves_sessions = False
+        await asyncio.gather(self.calls.shut_down(), self.sessions.close())
+
+    async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
+        return await getattr(self, _METHODS[rpc])(request, caller)
+
+    def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
+        responses: AsyncGenerator[Any] = getattr(self, _METHODS[rpc])(request, caller)
+        return responses
+
+    async def execute(self, request: pb.ExecuteRequest, caller: Caller) -> pb.ExecuteResponse:
+        return await (await self._submit(request, caller, streamed=False)).result()
+
+    async def execute_stream(
+        self, request: pb.ExecuteStreamRequest, caller: Caller
+    ) -> AsyncGenerator[pb.ExecuteStreamResponse]:
+        async for event in (await self._submit(request.request, caller, streamed=True)).events():
+            yield event
+
+    async def create_session(
+        self, request: pb.CreateSessionRequest, caller: Caller
+    ) -> pb.CreateSessionResponse:
+        _check_serving(self.makes_sandboxes)
+        session = await self.sessions.create(request, caller.tenant)
+        return pb.CreateSessionResponse(session=session.describe())
+
+    async def get_session(
+        self, request: pb.GetSessionRequest, caller: Caller
+    ) -> pb.GetSessionResponse:
+        session = await self.sessions.find(request.session_id, caller.tenant)
+        return pb.GetSessionResponse(session=session.describe())
+
+    async def interrupt_session(
+        self, request: pb.InterruptSessionRequest, caller: Caller
+    ) -> pb.InterruptSessionResponse:
+        (await self.sessions.find(request.session_id, caller.tenant)).interrupt(request.request_id)
+        return pb.InterruptSessionResponse()
+
+    async def delete_session(
+        self, request: pb.DeleteSessionRequest, caller: Caller
+    ) -> pb.DeleteSessionResponse:
+        await (await self.sessions.find(request.session_id, caller.tenant)).close()
+        return pb.DeleteSessionResponse()
+
+    async def upload_file(self, request: Streamed, caller: Caller) -> pb.UploadFileResponse:
+        session = await self.sessions.find(request.first.session_id, caller.tenant)
+        return pb.UploadFileResponse(file=await files.upload(session, *request, self.scheduler))
+
+    async def download_file(
+        self, request: pb.DownloadFileRequest, caller: Caller
+    ) -> AsyncGenerator[pb.DownloadFileResponse]:
+        session = await self.sessions.find(request.session_id, caller.tenant)
+        async with contextlib.aclosing(files.download(session, request.path)) as chunks:
+            async for chunk in chunks:
+                yield pb.DownloadFileResponse(chunk=chunk)
+
+    async def list_files(
+        self, request: pb.ListFilesRequest, caller: Caller
+    ) -> pb.ListFilesResponse:
+        session = await self.sessions.find(request.session_id, caller.tenant)
+        return await files.list_page(session, request.page_token)
+
+    async def get_server_info(
+        self, request: pb.GetServerInfoRequest, caller: Caller
+    ) -> pb.GetServerInfoResponse:
+        _check_serving(bool(self._bash_version))
+        return await asyncio.to_thread(lambda: self._info)
+
+    @functools.cached_property
+    def _info(self) -> pb.GetServerInfoResponse:
+        return pb.GetServerInfoResponse(
+            version=importlib.metadata.version("nsjail-executor"),
+            languages={"python": self.host.environment.version, "bash": self._bash_version},
+            packages=self.host.environment.packages(),
+            default_limits=self._policy.default,
+            max_limits=self._policy.most,
+            enforcement=self.host.enforcer.kind,
+        )
+
+    async def _submit(self, request: pb.ExecuteRequest, caller: Caller, *, streamed: bool) -> Call:
+        """Checks a request and queues it, or finds the call that it repeats."""
+        if not request.session_id:
+            _check_serving(self.makes_sandboxes)
+            return self._submit_alone(request, caller, self.calls, streamed)
+        session = await self.sessions.find(request.session_id, caller.tenant)
+        allowed = self._policy.for_call(request.limits, session.limits)
+        checked = job.check(request, allowed, session.env)
+        if repeated := session.replays.find(checked):
+            repeated.attend(caller)
+            return repeated
+        _check_serving(self.serves_sessions)
+        return self.calls.start(checked, session, caller, streamed=streamed)
+
+    def _submit_alone(
+        self, request: pb.ExecuteRequest, caller: Caller, calls: Calls, streamed: bool = False
+    ) -> Call:
+        allowed = self._policy.for_sandbox(request.limits)
+        checked = job.check(request, allowed, limits.thread_variables(allowed))
+        return calls.start(checked, Alone(checked, self.scheduler), caller, streamed=streamed)
+
+
+def _check_serving(serving: bool) -> None:
+    if not serving:
+        raise Refusal(Reason.NOT_SERVING, "the server is starting or stopping")

@@ -1,0 +1,57 @@
+"""The one interface that every transport translates to: the proto's RPCs, by name."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
+
+from executor.v1 import executor_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["ExecutorService"]
+RPCS = dict(SERVICE.methods_by_name)
+# How long a transport waits for a caller to go on with a request.
+STALL_SECONDS = 60
+
+
+@dataclass
+class Caller:
+    """Who makes one request. A transport authenticates them, once, and enters this around it."""
+
+    tenant: str = ""  # empty where there are none
+    trace_id: str = ""
+    # Tells a tenant's connections apart, so that they take turns.
+    connection: str = ""
+    # For a router to pass on.
+    headers: Mapping[str, Any] = field(default_factory=dict)
+    seconds_left: float | None = None
+    # Closed once the response has left, or the caller has.
+    until_answered: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.until_answered.close()
+
+
+class Streamed(NamedTuple):
+    """The request of an RPC whose caller sends many messages."""
+
+    first: Any
+    rest: AsyncIterator[Any]
+
+
+class Service(Protocol):
+    """Both raise Refusal."""
+
+    async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
+        """An RPC with one response."""
+
+    def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
+        """An RPC with many. Close the generator when done with it."""
+
+
+def session_id_of(request: Any) -> str:
+    """Of any RPC's request, so that a new one is routed with no further code."""
+    message = request.first if isinstance(request, Streamed) else request
+    return str(getattr(getattr(message, "request", message), "session_id", ""))

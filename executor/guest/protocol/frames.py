@@ -1,0 +1,112 @@
+"""Typed messages as bytes: a kind, an id and a size, then each field after its length.
+
+The server reads what hostile code writes, so decoding is strict and bounded.
+"""
+
+import dataclasses
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, dataclass_transform
+
+_HEADER = struct.Struct("<BII")
+_LENGTH = struct.Struct("<I")
+_MOST_FIELDS = 64
+_WRITERS: dict[object, Callable[[Any], bytes]] = {bytes: bytes, str: str.encode}
+_WRITERS |= dict.fromkeys((int, bool), b"%d".__mod__)
+_READERS: dict[object, Callable[[bytes], object]] = {
+    bytes: bytes,
+    str: bytes.decode,
+    int: lambda field: int(field[:20]),
+    bool: lambda field: field == b"1",
+}
+_KINDS: dict[int, type["Message"]] = {}
+
+
+class FrameError(ValueError):
+    """The bytes on a channel are not messages."""
+
+
+@dataclass_transform()
+class Message:
+    """Fields are bytes, str, int or bool. The last may be a list[bytes]."""
+
+    kind: ClassVar[int]
+    _types: ClassVar[list[object]]
+    _ends_in_list: ClassVar[bool]
+
+    def __init_subclass__(cls, kind: int) -> None:
+        made: Any = dataclasses.dataclass(cls)  # type: ignore[arg-type]
+        types: list[object] = [each.type for each in dataclasses.fields(made)]
+        cls.kind, cls._ends_in_list = kind, list[bytes] in types
+        cls._types = types[: len(types) - cls._ends_in_list]
+        assert _KINDS.setdefault(kind, cls) is cls, "two messages have one kind"
+
+
+def encode(id: int, message: Message) -> bytes:
+    values = list(vars(message).values())
+    fields = [_WRITERS[kind](value) for kind, value in zip(message._types, values, strict=False)]
+    parts = [b""]
+    for field in fields + values[-1] if message._ends_in_list else fields:
+        parts += (_LENGTH.pack(len(field)), field)
+    parts[0] = _HEADER.pack(message.kind, id, sum(map(len, parts)))
+    return b"".join(parts)
+
+
+class Decoder:
+    """Turns a byte stream into ids and messages, holding at most one frame of `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, Message]]:
+        pending = self._pending
+        pending += data
+        while len(pending) >= _HEADER.size:
+            kind, id, size = _HEADER.unpack_from(pending)
+            if kind not in _KINDS or size > self.limit:
+                raise FrameError(f"frame of kind {kind} and {size} bytes")
+            end = _HEADER.size + size
+            if len(pending) < end:
+                return
+            with memoryview(pending) as view:
+                fields = _split(view, _HEADER.size, end)
+            del pending[:end]
+            yield id, _build(_KINDS[kind], fields)
+
+
+def _split(view: memoryview, at: int, end: int) -> list[bytes]:
+    fields: list[bytes] = []
+    while at < end:
+        start = at + _LENGTH.size
+        if start > end or len(fields) == _MOST_FIELDS:
+            raise FrameError("frame with malformed fields")
+        at = start + _LENGTH.unpack_from(view, at)[0]
+        if at > end:
+            raise FrameError("field longer than its frame")
+        fields.append(bytes(view[start:at]))
+    return fields
+
+
+def _build(cls: type[Message], fields: list[bytes]) -> Message:
+    count = len(cls._types) if cls._ends_in_list else None
+    try:
+        values = [_READERS[kind](f) for kind, f in zip(cls._types, fields[:count], strict=True)]
+    except ValueError:
+        raise FrameError(f"{cls.__name__} with the wrong fields") from None
+    return cls(*values, *([fields[count:]] if cls._ends_in_list else []))
+
+
+def send_with(to: socket.socket, id: int, message: Message, descriptors: dict[str, int]) -> None:
+    """Sends a small message with named descriptors. Only trusted processes do."""
+    names = " ".join(descriptors).encode()
+    socket.send_fds(to, [names, b"\n", encode(id, message)], descriptors.values())
+
+
+def receive_with(source: socket.socket) -> tuple[int, Message | None, dict[str, int]]:
+    """No message means that the socket has closed. Descriptors with no room are missing."""
+    data, descriptors, _, _ = socket.recv_fds(source, 1 << 12, 16)
+    names, _, frame = data.partition(b"\n")
+    id, message = next(Decoder(len(frame)).feed(frame), (0, None))
+    return id, message, dict(zip(names.decode().split(), descriptors, strict=False))

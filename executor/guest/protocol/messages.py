@@ -1,0 +1,118 @@
+"""What the server, the template and a worker say to each other.
+
+An order has an id, which all that is said about it repeats. Orders go over a socket, as does
+`Sealed`. A worker's later messages go over a pipe, which cannot carry descriptors: dropping a
+hostile one could block the server.
+"""
+
+from .frames import Message
+
+MOST_DISPLAYS = 1000
+# Bounds on the texts of an `Error`.
+NAME_BYTES = 256
+TRACEBACK_BYTES = 64 << 10
+NOT_FORKED = -1
+
+
+# Between the server and a template.
+
+
+class Fork(Message, kind=1):
+    """With "channel", each "cgroup…", and "mounts" if the sandbox's files exist already."""
+
+    uid: int
+    disk_bytes: int
+
+
+class Ended(Message, kind=2):
+    wait_status: int  # of the worker, or NOT_FORKED
+
+
+# The handshake.
+
+
+class Sealed(Message, kind=8):
+    """With the descriptors that the end of `seal.seal` names."""
+
+
+class Unsealed(Message, kind=9):
+    cause: str
+
+
+# Orders to a worker.
+
+
+class OpenFile(Message, kind=16):
+    path: str  # in the workspace; empty for stdin
+    executable: int  # 1, 0, or -1 for as the file that it replaces
+
+
+class Chunk(Message, kind=17):
+    data: bytes  # for the file opened last
+
+
+class Commit(Message, kind=18):
+    """Puts the opened files in place, or drops them all. Answered by `Saved`."""
+
+    keep: bool
+
+
+class Claim(Message, kind=19):
+    """Tags this worker's partial files, and removes those that a dead one left under the tag."""
+
+    tag: str
+
+
+class Warm(Message, kind=20):
+    """For a spare that has time on its hands."""
+
+    with_pandas: bool
+
+
+class Run(Message, kind=21):
+    """Answered by `Done`."""
+
+    runner: str
+    code: str
+    env: str  # NAME=value, with NULs between
+    text_bytes: int
+    display_bytes: int
+    has_stdin: bool
+    is_last: bool
+
+
+class Seen(Message, kind=22):
+    """Answers a `Display`, once all that was printed before it has been read."""
+
+
+# From a worker.
+
+
+class Saved(Message, kind=32):
+    errno: int  # or 0
+    index: int  # of the file at fault
+
+
+class Display(Message, kind=33):
+    is_value: bool
+    forms: list[bytes]  # MIME type and data, repeated
+
+
+class NotShown(Message, kind=34):
+    """A display was left out."""
+
+
+class Result(Message, kind=35):
+    text: bytes
+    clipped: bool
+
+
+class Error(Message, kind=36):
+    name: bytes
+    message: bytes
+    traceback: bytes
+    clipped: bool
+
+
+class Done(Message, kind=37):
+    exit_code: int  # or minus the signal

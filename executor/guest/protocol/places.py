@@ -1,0 +1,12 @@
+"""Where things are in a sandbox."""
+
+WORKSPACE = "/workspace"
+WORKSPACE_ALIAS = "/mnt/data"
+HOME = "/home/sandbox"
+SCRIPT_NAME = "main.py"
+# Files on their way into the workspace have this in front until they are whole.
+PARTIAL_PREFIX = ".executor-partial-"
+CALL_TAG = "call"  # follows it in the names of a call's own files
+# A worker's descriptors for messages, far above those that code gets or picks.
+FROM_SERVER, TO_SERVER = 1000, 1001
+MOST_INODES = 20_000
