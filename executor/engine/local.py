@@ -103,9 +103,9 @@ class LocalService:
         self, request: pb.DownloadFileRequest, caller: Caller
     ) -> AsyncGenerator[pb.DownloadFileResponse]:
         session = await self.sessions.find(request.session_id, caller.tenant)
-        async with contextlib.aclosing(files.download(session, request.path)) as chunks:
-            async for chunk in chunks:
-                yield pb.DownloadFileResponse(chunk=chunk)
+        async with contextlib.aclosing(files.download(session, request.path)) as parts:
+            async for part in parts:
+                yield part
 
     async def list_files(
         self, request: pb.ListFilesRequest, caller: Caller

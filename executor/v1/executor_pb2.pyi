@@ -806,13 +806,17 @@ class DownloadFileResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHUNK_FIELD_NUMBER: builtins.int
+    EXECUTABLE_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
+    executable: builtins.bool
+    """Set in the first message. See File.executable."""
     def __init__(
         self,
         *,
         chunk: builtins.bytes = ...,
+        executable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "executable", b"executable"]) -> None: ...
 
 global___DownloadFileResponse = DownloadFileResponse
 

@@ -55,7 +55,7 @@ async def upload(
     return describe(path, size, first.executable)
 
 
-async def download(session: Session, asked: str) -> AsyncGenerator[bytes]:
+async def download(session: Session, asked: str) -> AsyncGenerator[pb.DownloadFileResponse]:
     path = check_path("path", asked)
     async with session.use() as live:
         with _open(live.sandbox.workspace, path) as file:
@@ -65,9 +65,11 @@ async def download(session: Session, asked: str) -> AsyncGenerator[bytes]:
                 problem = f"{quoted(path)} is a sparse file larger than the workspace"
                 raise bad_request("path", problem)
             sent = 0
+            if before.executable:
+                yield pb.DownloadFileResponse(executable=True)
             while left and (chunk := file.read(min(left, _DOWNLOAD_CHUNK_BYTES))):
                 left, sent = left - len(chunk), zlib.crc32(chunk, sent)
-                yield chunk
+                yield pb.DownloadFileResponse(chunk=chunk)
             untouched = entry_of(path, os.fstat(file.fileno())) == before
             if untouched and not live.changes.is_mapped(before):
                 return

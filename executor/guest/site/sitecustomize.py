@@ -7,11 +7,25 @@ from __future__ import annotations
 
 import os
 import sys
+from _frozen_importlib_external import SourceFileLoader  # importlib.machinery's, loaded already
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+_read_file = SourceFileLoader.get_data
+
+
+def _read_cached_bytecode(loader: SourceFileLoader, path: str) -> bytes:
+    """The server compiles what the environment has no bytecode for: see host/bytecode.py."""
+    cached = f"/.executor/bytecode{path}"
+    found = cached.endswith(".pyc") and os.access(cached, os.R_OK)
+    return _read_file(loader, cached if found else path)
+
+
+# First, so that every import gains by it.
+SourceFileLoader.get_data = _read_cached_bytecode  # type: ignore[assignment,method-assign]
 
 # Models name these for Chinese, Japanese and Korean labels.
 _CJK_NAMES = (
