@@ -12,7 +12,7 @@ from executor.api.reasons import Reason
 from executor.engine.run import job
 from executor.engine.run.call import Call, Calls
 from executor.engine.run.place import Alone
-from executor.engine.sessions import files
+from executor.engine.sessions import files, listing
 from executor.engine.sessions.sessions import Sessions
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.host.setup import Host
@@ -82,6 +82,16 @@ class LocalService:
     ) -> pb.GetSessionResponse:
         session = await self.sessions.find(request.session_id, caller.tenant)
         return pb.GetSessionResponse(session=session.describe())
+
+    async def list_sessions(
+        self, request: pb.ListSessionsRequest, caller: Caller
+    ) -> pb.ListSessionsResponse:
+        if caller.anonymous:
+            message = (
+                "a server that is open to all lists no sessions: their ids are its only secret"
+            )
+            raise Refusal(Reason.FORBIDDEN, message)
+        return listing.page(await self.sessions.descriptions(caller.tenant), request)
 
     async def interrupt_session(
         self, request: pb.InterruptSessionRequest, caller: Caller

@@ -21,6 +21,8 @@ class Caller:
     trace_id: str = ""
     # Tells a tenant's connections apart, so that they take turns.
     connection: str = ""
+    # Nothing says who this is: the server is open to all.
+    anonymous: bool = False
     # For a router to pass on.
     headers: Mapping[str, Any] = field(default_factory=dict)
     seconds_left: float | None = None

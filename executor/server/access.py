@@ -104,4 +104,4 @@ def authenticate(context: "grpc.aio.ServicerContext[Any, Any]", tokens: Tokens) 
 
 def caller_of(tenant: str, headers: Mapping[str, Any], connection: str) -> Caller:
     trace = _TRACEPARENT.match(headers.get("traceparent", ""))
-    return Caller(tenant, trace[1] if trace else "", connection, headers)
+    return Caller(tenant, trace[1] if trace else "", connection, headers=headers)

@@ -399,6 +399,7 @@ class ExecuteResponse(google.protobuf.message.Message):
     STATE_LOST_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     STDOUT_TRUNCATED_FIELD_NUMBER: builtins.int
+    ROLLED_BACK_FIELD_NUMBER: builtins.int
     id: builtins.str
     """"tool_exec_" and the 32 hex digits of a UUIDv7."""
     status: global___Status.ValueType
@@ -426,6 +427,11 @@ class ExecuteResponse(google.protobuf.message.Message):
     """
     stdout_truncated: builtins.bool
     """stdout in particular is not whole."""
+    rolled_back: builtins.bool
+    """The session's variables went back to an earlier state, which code_output
+    names: from before a cell that killed the interpreter, or from its last
+    save. Reported as state_lost is.
+    """
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the request arrived."""
@@ -468,9 +474,10 @@ class ExecuteResponse(google.protobuf.message.Message):
         state_lost: builtins.bool = ...,
         usage: global___Usage | None = ...,
         stdout_truncated: builtins.bool = ...,
+        rolled_back: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_result", b"_result", "completed_at", b"completed_at", "created_at", b"created_at", "error", b"error", "result", b"result", "started_at", b"started_at", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_result", b"_result", "code_output", b"code_output", "completed_at", b"completed_at", "created_at", b"created_at", "displays", b"displays", "error", b"error", "exit_code", b"exit_code", "files", b"files", "id", b"id", "result", b"result", "started_at", b"started_at", "state_lost", b"state_lost", "status", b"status", "stderr", b"stderr", "stdout", b"stdout", "stdout_truncated", b"stdout_truncated", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_result", b"_result", "code_output", b"code_output", "completed_at", b"completed_at", "created_at", b"created_at", "displays", b"displays", "error", b"error", "exit_code", b"exit_code", "files", b"files", "id", b"id", "result", b"result", "rolled_back", b"rolled_back", "started_at", b"started_at", "state_lost", b"state_lost", "status", b"status", "stderr", b"stderr", "stdout", b"stdout", "stdout_truncated", b"stdout_truncated", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_result", b"_result"]) -> typing.Literal["result"] | None: ...
 
 global___ExecuteResponse = ExecuteResponse
@@ -552,10 +559,27 @@ global___ExecuteStreamResponse = ExecuteStreamResponse
 class Session(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     CREATED_AT_FIELD_NUMBER: builtins.int
     EXPIRES_AT_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unguessable, and a secret. It works only for the tenant that made the
     session; on a server with no tenants, for whoever holds it.
@@ -570,6 +594,8 @@ class Session(google.protobuf.message.Message):
     def limits(self) -> global___Limits:
         """The limits in force."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
@@ -577,9 +603,10 @@ class Session(google.protobuf.message.Message):
         created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         limits: global___Limits | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "limits", b"limits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "labels", b"labels", "limits", b"limits"]) -> None: ...
 
 global___Session = Session
 
@@ -603,9 +630,29 @@ class CreateSessionRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     LIMITS_FIELD_NUMBER: builtins.int
     IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    ROLLBACK_FIELD_NUMBER: builtins.int
+    rollback: builtins.bool
+    """Whether a cell that kills the interpreter is undone. The default is true."""
     @property
     def limits(self) -> global___Limits: ...
     @property
@@ -616,15 +663,22 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Environment variables for every execution."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """To find it by. At most 32, and 4 KiB in all."""
+
     def __init__(
         self,
         *,
         limits: global___Limits | None = ...,
         idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        rollback: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["env", b"env", "idle_timeout", b"idle_timeout", "limits", b"limits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rollback", b"_rollback", "idle_timeout", b"idle_timeout", "limits", b"limits", "rollback", b"rollback"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rollback", b"_rollback", "env", b"env", "idle_timeout", b"idle_timeout", "labels", b"labels", "limits", b"limits", "rollback", b"rollback"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rollback", b"_rollback"]) -> typing.Literal["rollback"] | None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
 
@@ -676,6 +730,65 @@ class GetSessionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
 
 global___GetSessionResponse = GetSessionResponse
+
+@typing.final
+class ListSessionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LABELS_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_token: builtins.str
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Only sessions that have all of these."""
+
+    def __init__(
+        self,
+        *,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "page_token", b"page_token"]) -> None: ...
+
+global___ListSessionsRequest = ListSessionsRequest
+
+@typing.final
+class ListSessionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Session]:
+        """Sorted by id."""
+
+    def __init__(
+        self,
+        *,
+        sessions: collections.abc.Iterable[global___Session] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]) -> None: ...
+
+global___ListSessionsResponse = ListSessionsResponse
 
 @typing.final
 class InterruptSessionRequest(google.protobuf.message.Message):

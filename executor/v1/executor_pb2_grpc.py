@@ -34,6 +34,7 @@ class ExecutorServiceStub(object):
 
     INVALID_ARGUMENT    BAD_REQUEST        the message names the field
     UNAUTHENTICATED     BAD_TOKEN
+    PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -83,6 +84,11 @@ class ExecutorServiceStub(object):
                 request_serializer=executor_dot_v1_dot_executor__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=executor_dot_v1_dot_executor__pb2.DeleteSessionResponse.FromString,
                 _registered_method=True)
+        self.ListSessions = channel.unary_unary(
+                '/executor.v1.ExecutorService/ListSessions',
+                request_serializer=executor_dot_v1_dot_executor__pb2.ListSessionsRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.ListSessionsResponse.FromString,
+                _registered_method=True)
         self.UploadFile = channel.stream_unary(
                 '/executor.v1.ExecutorService/UploadFile',
                 request_serializer=executor_dot_v1_dot_executor__pb2.UploadFileRequest.SerializeToString,
@@ -114,6 +120,7 @@ class ExecutorServiceServicer(object):
 
     INVALID_ARGUMENT    BAD_REQUEST        the message names the field
     UNAUTHENTICATED     BAD_TOKEN
+    PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -164,6 +171,14 @@ class ExecutorServiceServicer(object):
 
     def DeleteSession(self, request, context):
         """Ends a session with its processes and files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSessions(self, request, context):
+        """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
+        FORBIDDEN on a server that is open to all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,6 +245,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     request_deserializer=executor_dot_v1_dot_executor__pb2.DeleteSessionRequest.FromString,
                     response_serializer=executor_dot_v1_dot_executor__pb2.DeleteSessionResponse.SerializeToString,
             ),
+            'ListSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSessions,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.ListSessionsRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.ListSessionsResponse.SerializeToString,
+            ),
             'UploadFile': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadFile,
                     request_deserializer=executor_dot_v1_dot_executor__pb2.UploadFileRequest.FromString,
@@ -267,6 +287,7 @@ class ExecutorService(object):
 
     INVALID_ARGUMENT    BAD_REQUEST        the message names the field
     UNAUTHENTICATED     BAD_TOKEN
+    PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
     NOT_FOUND           FILE_NOT_FOUND
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -432,6 +453,33 @@ class ExecutorService(object):
             '/executor.v1.ExecutorService/DeleteSession',
             executor_dot_v1_dot_executor__pb2.DeleteSessionRequest.SerializeToString,
             executor_dot_v1_dot_executor__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/ListSessions',
+            executor_dot_v1_dot_executor__pb2.ListSessionsRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.ListSessionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,6 +26,7 @@ class ExecutorServiceStub:
 
       INVALID_ARGUMENT    BAD_REQUEST        the message names the field
       UNAUTHENTICATED     BAD_TOKEN
+      PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -76,6 +77,14 @@ class ExecutorServiceStub:
     ]
     """Ends a session with its processes and files."""
 
+    ListSessions: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ListSessionsRequest,
+        executor.v1.executor_pb2.ListSessionsResponse,
+    ]
+    """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
+    FORBIDDEN on a server that is open to all.
+    """
+
     UploadFile: grpc.StreamUnaryMultiCallable[
         executor.v1.executor_pb2.UploadFileRequest,
         executor.v1.executor_pb2.UploadFileResponse,
@@ -109,6 +118,7 @@ class ExecutorServiceAsyncStub:
 
       INVALID_ARGUMENT    BAD_REQUEST        the message names the field
       UNAUTHENTICATED     BAD_TOKEN
+      PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -158,6 +168,14 @@ class ExecutorServiceAsyncStub:
     ]
     """Ends a session with its processes and files."""
 
+    ListSessions: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ListSessionsRequest,
+        executor.v1.executor_pb2.ListSessionsResponse,
+    ]
+    """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
+    FORBIDDEN on a server that is open to all.
+    """
+
     UploadFile: grpc.aio.StreamUnaryMultiCallable[
         executor.v1.executor_pb2.UploadFileRequest,
         executor.v1.executor_pb2.UploadFileResponse,
@@ -191,6 +209,7 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
 
       INVALID_ARGUMENT    BAD_REQUEST        the message names the field
       UNAUTHENTICATED     BAD_TOKEN
+      PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
       NOT_FOUND           FILE_NOT_FOUND
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
@@ -251,6 +270,16 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[executor.v1.executor_pb2.DeleteSessionResponse, collections.abc.Awaitable[executor.v1.executor_pb2.DeleteSessionResponse]]:
         """Ends a session with its processes and files."""
+
+    @abc.abstractmethod
+    def ListSessions(
+        self,
+        request: executor.v1.executor_pb2.ListSessionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.ListSessionsResponse, collections.abc.Awaitable[executor.v1.executor_pb2.ListSessionsResponse]]:
+        """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
+        FORBIDDEN on a server that is open to all.
+        """
 
     @abc.abstractmethod
     def UploadFile(

@@ -104,7 +104,7 @@ def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[
         notes.append(_STATE_LOST.format("was", ""))
     elif outcome.lost_before:
         notes.append(_STATE_LOST.format("had been", "from before this call "))
-    return [note for note in notes if note]
+    return [note for note in notes + outcome.notes if note]
 
 
 def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -> str:

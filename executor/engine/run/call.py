@@ -181,11 +181,13 @@ class Call:
         outcome.lost_before = sandbox.interpreter.generation != lease.known_generation
         outcome.lost_now = self._place.goes_on and not sandbox.interpreter.alive
         reply.state_lost = outcome.lost_before or outcome.lost_now
+        outcome.notes, reply.rolled_back = list(lease.notes), lease.rolled_back
         fill = functools.partial(response.fill, reply, self.job, outcome, lease.changes)
         await off_loop_if(collector.size > 1 << 18 or is_large(sandbox.workspace), fill)
         reply.completed_at.FromNanoseconds(self._now())
         if self._callers and lease.background:  # or else the next caller is told too
             lease.known_generation = sandbox.interpreter.generation + outcome.lost_now
+            lease.notes, lease.rolled_back = [], False
             lease.background.reported_kills = execution.memory_kills
 
     def _never_started(self) -> None:

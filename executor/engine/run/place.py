@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from executor.engine.report.changes import Changes
@@ -26,6 +26,10 @@ class Lease:
     background: Background | None = None  # only in a session
     # The generation of the interpreter whose variables the caller counts on.
     known_generation: int = 0
+    # For the next response that a caller gets: lines for `code_output`, and whether the variables
+    # are those of an earlier time.
+    notes: list[str] = field(default_factory=list)
+    rolled_back: bool = False
 
 
 class Place(Protocol):

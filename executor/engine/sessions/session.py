@@ -34,6 +34,7 @@ class Session:
     ) -> None:
         self.id, self.limits, self._description = description.id, description.limits, description
         self.tenant, self.env, self.replays = tenant, env, replays
+        self.rollback = True
         self.upload_turns = asyncio.Semaphore(4)
         self._idle_seconds, self._on_end = idle_seconds, on_end
         self._live: Lease | None = None
@@ -59,11 +60,16 @@ class Session:
     def busy(self) -> bool:
         return bool(self._users or self._calls)
 
+    @property
+    def description(self) -> pb.Session:
+        left = self._idle_seconds - (0 if self.busy else time.monotonic() - self._idle_since)
+        self._description.expires_at.FromNanoseconds(time.time_ns() + int(left * 1e9))
+        return self._description
+
     def describe(self) -> pb.Session:
         """Restarts the idle clock."""
         self._idle_since = time.monotonic()
-        self._description.expires_at.FromNanoseconds(time.time_ns() + int(self._idle_seconds * 1e9))
-        return self._description
+        return self.description
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Lease]:

@@ -13,6 +13,7 @@ from executor.engine.scheduler import Scheduler
 from executor.sandbox import templates
 from executor.v1 import executor_pb2 as pb
 
+from . import listing
 from .replays import Kept, Replays
 from .session import Session
 
@@ -40,6 +41,10 @@ class Sessions:
     def __iter__(self) -> Iterator[Session]:
         return iter(list(self._sessions.values()))
 
+    async def descriptions(self, tenant: str) -> list[pb.Session]:
+        """Of all of the tenant's sessions. It restarts no idle clock."""
+        return [each.description for each in self if each.tenant == tenant and each.goes_on]
+
     async def find(self, session_id: str, tenant: str) -> Session:
         session = self._sessions.get(session_id)
         if session is None or session.tenant != tenant or not session.goes_on:
@@ -50,12 +55,13 @@ class Sessions:
         allowed = self._policy.for_sandbox(request.limits)
         env = limits.thread_variables(allowed) | job.check_env(request.env)
         idle = limits.check_duration("idle_timeout", request.idle_timeout, self._most_idle_seconds)
+        listing.check_labels(request.labels)
         # What a session will import is unknown, and it pays for only one fork.
         sandbox = await self._scheduler.take_lasting_sandbox(tenant, templates.FULL, allowed)
         if self._closed:
             sandbox.close()
             raise Refusal(Reason.NOT_SERVING, "the server is stopping")
-        description = pb.Session(id=self.new_id(), limits=allowed)
+        description = pb.Session(id=self.new_id(), limits=allowed, labels=request.labels)
         description.created_at.GetCurrentTime()
         session = self._sessions[description.id] = Session(
             description,
@@ -65,6 +71,7 @@ class Sessions:
             replays=Replays(self._kept),
             on_end=lambda ended: self._sessions.__delitem__(ended.id),
         )
+        session.rollback = request.rollback or not request.HasField("rollback")
         session.move_into(sandbox)
         return session
 
