@@ -117,3 +117,20 @@ def test_a_returned_file_can_be_sent_back(any_client, any_session):
     assert any_session.download(listed) == b"hi\n" and listed.path == "d/f"
     with pytest.raises(BadRequestError, match="without its content"):
         any_session.upload(listed)
+
+
+def test_a_script_stays_executable_on_its_way_in_and_out(any_client, any_session, tmp_path):
+    script = tmp_path / "go.sh"
+    script.write_text("#!/bin/sh\necho ran\n")
+    script.chmod(0o755)
+    made = any_client.run("./go.sh; cp go.sh copy; touch plain", language="bash", files=[script])
+    assert made.stdout == "ran\n"
+    copy, plain = made.files
+    assert (copy.executable, plain.executable) == (True, False)
+    assert any_client.run("./copy", language="bash", files=[copy]).stdout == "ran\n"
+    for source in (script, copy, plain):
+        any_session.upload(source)
+    assert any_session.run("./go.sh; ./copy", language="bash").stdout == "ran\nran\n"
+    for name in ("copy", "plain"):
+        any_session.download(name, tmp_path / name)
+        assert os.access(tmp_path / name, os.X_OK) == (name == "copy")

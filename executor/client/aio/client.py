@@ -264,6 +264,7 @@ class AsyncSession:
             try:
                 async for message in call:
                     download.write(message.chunk)
+                    download.executable |= message.executable
             finally:
                 call.cancel()
 
@@ -271,7 +272,6 @@ class AsyncSession:
             await _retrying(receive, client._retry(idempotent=True))
             if isinstance(path, File):
                 download.check_size(path)
-                download.executable |= path.executable
             return await runtime.in_thread(download.finish)
 
     async def list_files(self) -> list[File]:

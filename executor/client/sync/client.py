@@ -261,6 +261,7 @@ class Session:
             try:
                 for message in call:
                     download.write(message.chunk)
+                    download.executable |= message.executable
             finally:
                 call.cancel()
 
@@ -268,7 +269,6 @@ class Session:
             _retrying(receive, client._retry(idempotent=True))
             if isinstance(path, File):
                 download.check_size(path)
-                download.executable |= path.executable
             return runtime.in_thread(download.finish)
 
     def list_files(self) -> list[File]:
