@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from executor.v1 import executor_pb2 as pb
-from tests.support import failed_start, files, refusal, start_server
+from tests.support import failed_start, files, refusal, start_server, wait_until
 
 
 def copy_package(name, site):
@@ -44,13 +44,22 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def own(folder):
+def own(own_server):
+    return own_server.api
+
+
+@pytest.fixture(scope="module")
+def own_server(folder):
     """A server whose environment has IPython and one small package, but no data libraries."""
     prefix = folder / "my venv"
     venv.create(prefix, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
     copy_package("ipython", site)
     (site / "greeting.py").write_text("TEXT = 'hello'")
+    (site / "changing.py").write_text("TEXT = 'before'")
+    (site / "broken.py").write_text("print 'from Python 2'")
+    (site / "private").mkdir(0o700)
+    (site / "private/key.py").write_text("KEY = 1")
     describe_package(site, "greeting")
     editable = {"url": (folder / "project").as_uri(), "dir_info": {"editable": True}}
     describe_package(site, "elsewhere", direct_url=editable)
@@ -60,8 +69,9 @@ def own(folder):
     (folder / "shared/rows.csv").chmod(0o666)
     places = ["", ":/data:ro", ":/mnt/data/reference", "/rows.csv:/etc/rows.csv", ":/opt/executor"]
     mounts = [f"--mount={folder}/shared{place}" for place in places]
-    with start_server("--python", prefix, "--preload", "full", *mounts) as server:
-        yield server.api
+    env = {"XDG_CACHE_HOME": str(folder / "cache")}
+    with start_server("--python", prefix, "--preload", "full", *mounts, env=env) as server:
+        yield server
 
 
 def test_code_and_its_children_run_in_the_named_environment(own, folder):
@@ -69,6 +79,48 @@ def test_code_and_its_children_run_in_the_named_environment(own, folder):
     responses = [own.run(code), own.run(code, mode=pb.MODE_SCRIPT), own.bash(f"python -c '{code}'")]
     assert {response.code_output for response in responses} == {f"hello {folder}/my venv\n"}
     assert own.run("import pandas").error.name == "ModuleNotFoundError"
+
+
+def test_missing_bytecode_is_compiled_once_and_outside_the_environment(own_server, own, folder):
+    wait_until(lambda: own_server.logged("bytecode is ready"), 200)
+    code = """
+import sys
+compiled = []
+sys.addaudithook(lambda event, details: event == 'compile' and compiled.append(details[1]))
+import greeting
+print([name for name in compiled if 'greeting' in str(name)], greeting.TEXT)
+"""
+    assert own.run(code).stdout == own.bash(f'python -c "{code}"').stdout == "[] hello\n"
+    assert not list(folder.glob("my venv/**/greeting*.pyc"))
+    assert "Read-only" in own.bash("touch /.executor/bytecode/new").stderr
+    (private,) = folder.glob("cache/**/site-packages/private")
+    assert private.stat().st_mode & 0o077 == 0
+
+
+def test_changed_source_wins_over_the_cache(own_server, own, folder):
+    wait_until(lambda: own_server.logged("bytecode is ready"), 200)
+    assert list(folder.glob("cache/**/changing.*.pyc"))
+    (source,) = folder.glob("my venv/lib/**/changing.py")
+    source.write_text("TEXT = 'after the change'")
+    assert own.value("import changing; changing.TEXT") == "after the change"
+
+
+def test_the_cache_can_be_deleted_under_a_running_server(folder):
+    with start_server(env={"XDG_CACHE_HOME": str(folder / "doomed")}) as server:
+        (folder / "doomed").rename(folder / "gone")
+        next(each for each in server.descendants() if each.name() == "nsjail").kill()
+        wait_until(lambda: len(server.logged("template ready")) == 2)
+        assert server.api.value("6 * 7") == 42
+
+
+def test_a_cache_that_others_could_write_is_not_used(folder):
+    (open_to_all := folder / "open").mkdir()
+    open_to_all.chmod(0o777)
+    with start_server(
+        env={"XDG_CACHE_HOME": str(open_to_all), "TMPDIR": str(open_to_all)}
+    ) as server:
+        assert server.logged("no folder can hold bytecode") and server.api.value("6 * 7") == 42
+    assert not list(open_to_all.iterdir())
 
 
 def test_the_jails_own_files_are_not_where_an_operator_would_install(own):
