@@ -1,9 +1,18 @@
 """Keeps both ends of a stream of any length, in bounded memory."""
 
 import codecs
+import copy
+import itertools
 import re
 
 from executor.guest.protocol.text import clip, join_ends
+
+from . import terminal
+
+# Of what is printed, so much can still be drawn over, and so many redrawings are followed in one
+# read. The second bounds what a flood costs the server.
+_SCREEN_BYTES, _MOST_REDRAWINGS = 2 << 10, 500
+_GAP = re.compile(rb"\n\[\.\.\. \d+ bytes left out \.\.\.\]\n")
 
 
 class Output:
@@ -12,8 +21,41 @@ class Output:
         self.size = 0
         self._head = bytearray()
         self._tail = bytearray()
+        # Once a line is redrawn: the stream without what was drawn over, and its last lines.
+        self._redrawn: Output | None = None
+        self._screen = b""
 
     def add(self, data: bytes) -> None:
+        if self._redrawn is None and terminal.redraws(data):
+            self._redrawn = copy.deepcopy(self)
+        if self._redrawn:
+            screen = terminal.last_states(self._screen + data, _MOST_REDRAWINGS)
+            self._redrawn._keep(screen[:-_SCREEN_BYTES])
+            self._screen = screen[-_SCREEN_BYTES:]
+        self._keep(data)
+
+    def as_seen(self) -> "Output":
+        """The stream so far, with few states of each redrawn line, so that those hide nothing."""
+        if self._redrawn is None:
+            return self
+        self._redrawn._keep(self._screen)
+        self._screen = b""
+        return self._redrawn
+
+    def pieces(self, limit: int, places: list[int]) -> list[bytes]:
+        """What `text` gives, cut at these offsets of the whole stream, which are in order."""
+        text, cut = self.text(limit)
+        if not cut and len(text) != self.size:  # bytes that are no UTF-8 have been replaced
+            text = bytes(self._head + self._tail)
+        # A place within the gap goes to where that starts.
+        gap = _GAP.search(text, max(len(text) // 2 - 64, 0)) if cut else None
+        head, tail = gap.span() if gap else (len(text), len(text))
+        from_end = [len(text) - (self.size - place) for place in places]
+        cuts = [at if at >= tail else min(p, head) for p, at in zip(places, from_end, strict=True)]
+        cuts = list(itertools.accumulate(cuts, max))
+        return [as_utf8(text[a:b]) for a, b in itertools.pairwise([0, *cuts, len(text)])]
+
+    def _keep(self, data: bytes) -> None:
         self.size += len(data)
         # A little over half each, so that the final cut removes characters split here.
         # A limit too small to mark a gap keeps only the head.
