@@ -39,8 +39,12 @@ __all__ = [
     "ServerStartError",
     "Session",
     "SessionNotFoundError",
+    "Snapshot",
+    "SnapshotDamagedError",
+    "SnapshotNotFoundError",
     "Started",
     "Status",
+    "StoreFullError",
     "WorkspaceFullError",
 ]
 

@@ -16,6 +16,9 @@ from executor.client.errors import SandboxLostError as SandboxLostError
 from executor.client.errors import ServerBusyError as ServerBusyError
 from executor.client.errors import ServerStartError as ServerStartError
 from executor.client.errors import SessionNotFoundError as SessionNotFoundError
+from executor.client.errors import SnapshotDamagedError as SnapshotDamagedError
+from executor.client.errors import SnapshotNotFoundError as SnapshotNotFoundError
+from executor.client.errors import StoreFullError as StoreFullError
 from executor.client.errors import WorkspaceFullError as WorkspaceFullError
 from executor.client.events import Event as Event
 from executor.client.events import Output as Output
@@ -26,6 +29,7 @@ from executor.client.limits import ServerInfo as ServerInfo
 from executor.client.result import Display as Display
 from executor.client.result import Result as Result
 from executor.client.result import Status as Status
+from executor.client.snapshot import Snapshot as Snapshot
 from executor.client.sync.client import Client as Client
 from executor.client.sync.client import Session as Session
 from executor.client.sync.tool import CodeTool as CodeTool

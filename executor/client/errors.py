@@ -38,6 +38,24 @@ class SessionNotFoundError(ExecutorError):
     reason = Reason.SESSION_NOT_FOUND.name
 
 
+class SnapshotNotFoundError(ExecutorError):
+    """The snapshot is unknown, deleted or expired."""
+
+    reason = Reason.SNAPSHOT_NOT_FOUND.name
+
+
+class SnapshotDamagedError(ExecutorError):
+    """What the store has of a snapshot or a session cannot be read."""
+
+    reason = Reason.SNAPSHOT_DAMAGED.name
+
+
+class StoreFullError(ExecutorError):
+    """The server's store, or the tenant's quota of it, has no room. The session goes on."""
+
+    reason = Reason.STORE_FULL.name
+
+
 class RemoteFileNotFoundError(ExecutorError):
     """The session's workspace has no regular file at that path."""
 

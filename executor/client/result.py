@@ -144,6 +144,11 @@ class Result:
         return self.response.state_lost
 
     @property
+    def rolled_back(self) -> bool:
+        """The session's variables went back to an earlier state, which `code_output` names."""
+        return self.response.rolled_back
+
+    @property
     def created_at(self) -> datetime:
         return self.response.created_at.ToDatetime(UTC)
 
@@ -196,6 +201,7 @@ class Result:
                 "files": [_listed(file) for file in self.files],
                 "truncated": self.truncated,
                 "state_lost": self.state_lost,
+                "rolled_back": self.rolled_back,
             },
         }
 

@@ -71,6 +71,8 @@ class _StatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """Stopped by InterruptSession or DeleteSession."""
     STATUS_CRASHED: _Status.ValueType  # 7
     """Ended by a signal that no limit caused, such as SIGSEGV."""
+    STATUS_COMPILE_ERROR: _Status.ValueType  # 8
+    """The code never ran. `compilation` says why."""
 
 class Status(_Status, metaclass=_StatusEnumTypeWrapper):
     """How an execution ended. A limit's status stands even if the code catches the
@@ -89,7 +91,48 @@ STATUS_INTERRUPTED: Status.ValueType  # 6
 """Stopped by InterruptSession or DeleteSession."""
 STATUS_CRASHED: Status.ValueType  # 7
 """Ended by a signal that no limit caused, such as SIGSEGV."""
+STATUS_COMPILE_ERROR: Status.ValueType  # 8
+"""The code never ran. `compilation` says why."""
 global___Status = Status
+
+class _Verdict:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _VerdictEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
+    VERDICT_ACCEPTED: _Verdict.ValueType  # 1
+    VERDICT_WRONG_ANSWER: _Verdict.ValueType  # 2
+    """The output is wrong, or a test's assertion failed."""
+    VERDICT_COMPILE_ERROR: _Verdict.ValueType  # 3
+    VERDICT_OUTPUT_LIMIT: _Verdict.ValueType  # 4
+    VERDICT_ERROR: _Verdict.ValueType  # 5
+    """The next five are as the Status of the same name."""
+    VERDICT_CRASHED: _Verdict.ValueType  # 6
+    VERDICT_TIME_LIMIT: _Verdict.ValueType  # 7
+    VERDICT_CPU_LIMIT: _Verdict.ValueType  # 8
+    VERDICT_MEMORY_LIMIT: _Verdict.ValueType  # 9
+    VERDICT_CHECKER_ERROR: _Verdict.ValueType  # 10
+    """The checker neither accepted nor rejected the output."""
+
+class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
+
+VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
+VERDICT_ACCEPTED: Verdict.ValueType  # 1
+VERDICT_WRONG_ANSWER: Verdict.ValueType  # 2
+"""The output is wrong, or a test's assertion failed."""
+VERDICT_COMPILE_ERROR: Verdict.ValueType  # 3
+VERDICT_OUTPUT_LIMIT: Verdict.ValueType  # 4
+VERDICT_ERROR: Verdict.ValueType  # 5
+"""The next five are as the Status of the same name."""
+VERDICT_CRASHED: Verdict.ValueType  # 6
+VERDICT_TIME_LIMIT: Verdict.ValueType  # 7
+VERDICT_CPU_LIMIT: Verdict.ValueType  # 8
+VERDICT_MEMORY_LIMIT: Verdict.ValueType  # 9
+VERDICT_CHECKER_ERROR: Verdict.ValueType  # 10
+"""The checker neither accepted nor rejected the output."""
+global___Verdict = Verdict
 
 class _Enforcement:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -213,6 +256,123 @@ class File(google.protobuf.message.Message):
 global___File = File
 
 @typing.final
+class Tool(google.protobuf.message.Message):
+    """A function of the caller's that Python code can call by name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A Python identifier that is not a keyword or a built-in name."""
+    description: builtins.str
+    """Its docstring in the sandbox."""
+    awaited: builtins.bool
+    """Whether the code awaits it, as an `async def`."""
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that positional arguments get, in order. A last one written
+        "*name" takes the rest as a list.
+        """
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: collections.abc.Iterable[builtins.str] | None = ...,
+        awaited: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """The code has called a tool, and waits for AnswerToolCall. A repeat of a
+    request_id takes these events over, and gets the unanswered ones again: keep
+    each `id`, so as to run its function once.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Leads the answer to the right replica. Set even for a call with no session."""
+    id: builtins.str
+    name: builtins.str
+    """One of the request's tools."""
+    arguments_json: builtins.str
+    """A JSON object of at most 1 MiB, by parameter name. The code chooses all of
+    it, so check it.
+    """
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "id", b"id", "name", b"name", "session_id", b"session_id"]) -> None: ...
+
+global___ToolCall = ToolCall
+
+@typing.final
+class AnswerToolCallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    RESULT_JSON_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Both as in the ToolCall."""
+    id: builtins.str
+    result_json: builtins.str
+    """A JSON value of at most 8 MiB."""
+    @property
+    def error(self) -> global___Error:
+        """Raised in the code, as the built-in exception of that name if there is
+        one. Its traceback is not passed on.
+        """
+
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        id: builtins.str = ...,
+        result_json: builtins.str = ...,
+        error: global___Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["answer", b"answer", "error", b"error", "result_json", b"result_json"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "error", b"error", "id", b"id", "result_json", b"result_json", "session_id", b"session_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["answer", b"answer"]) -> typing.Literal["result_json", "error"] | None: ...
+
+global___AnswerToolCallRequest = AnswerToolCallRequest
+
+@typing.final
+class AnswerToolCallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    accepted: builtins.bool
+    """False if nothing waits for it: it was answered before, or came too late."""
+    def __init__(
+        self,
+        *,
+        accepted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted"]) -> None: ...
+
+global___AnswerToolCallResponse = AnswerToolCallResponse
+
+@typing.final
 class ExecuteRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -241,11 +401,18 @@ class ExecuteRequest(google.protobuf.message.Message):
     ENV_FIELD_NUMBER: builtins.int
     MAX_RESPONSE_BYTES_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    COMPILE_LIMITS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_TIMEOUT_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
     code: builtins.str
     """At most 1 MiB."""
     language: builtins.str
-    """"python" (the default) or "bash", in any letter case."""
+    """"python" (the default), or another of GetServerInfo's languages, by name or
+    by a usual alias, in any letter case.
+    """
     session_id: builtins.str
     """Empty runs the code in a new sandbox that ends with the call. Calls to one
     session run one after another, in order of arrival.
@@ -271,6 +438,34 @@ class ExecuteRequest(google.protobuf.message.Message):
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Environment variables for this execution."""
 
+    @property
+    def compile_limits(self) -> global___Limits:
+        """For the compiler, which `limits` does not bind. Unset or zero takes the
+        server's default, and at most 60 s. A session compiles in its own sandbox.
+        """
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the code can call during this execution. Needs ExecuteStream."""
+
+    @property
+    def tool_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """How long the code may wait for tools in all, apart from Limits.timeout. The
+        default is 600 s, and the most is the server's maximum timeout.
+        """
+
+    @property
+    def packages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Installed before the code starts, such as "tabulate" or "rich[jupyter]>=13".
+        A session keeps them.
+        """
+
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What this execution may reach, beside its session's hosts: NAME, *.NAME or
+        an address, each with an optional :PORT, or "*" for all that the server allows.
+        """
+
     def __init__(
         self,
         *,
@@ -283,10 +478,15 @@ class ExecuteRequest(google.protobuf.message.Message):
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         max_response_bytes: builtins.int = ...,
         mode: global___Mode.ValueType = ...,
+        compile_limits: global___Limits | None = ...,
         request_id: builtins.str = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        packages: collections.abc.Iterable[builtins.str] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "env", b"env", "files", b"files", "language", b"language", "limits", b"limits", "max_response_bytes", b"max_response_bytes", "mode", b"mode", "request_id", b"request_id", "session_id", b"session_id", "stdin", b"stdin"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["compile_limits", b"compile_limits", "limits", b"limits", "tool_timeout", b"tool_timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "compile_limits", b"compile_limits", "env", b"env", "files", b"files", "hosts", b"hosts", "language", b"language", "limits", b"limits", "max_response_bytes", b"max_response_bytes", "mode", b"mode", "packages", b"packages", "request_id", b"request_id", "session_id", b"session_id", "stdin", b"stdin", "tool_timeout", b"tool_timeout", "tools", b"tools"]) -> None: ...
 
 global___ExecuteRequest = ExecuteRequest
 
@@ -379,6 +579,35 @@ class Usage(google.protobuf.message.Message):
 global___Usage = Usage
 
 @typing.final
+class Compilation(google.protobuf.message.Message):
+    """How the compiler ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    status: global___Status.ValueType
+    exit_code: builtins.int
+    output: builtins.str
+    """Its stdout and stderr together. Past 32 KiB the middle is dropped."""
+    @property
+    def usage(self) -> global___Usage: ...
+    def __init__(
+        self,
+        *,
+        status: global___Status.ValueType = ...,
+        exit_code: builtins.int = ...,
+        output: builtins.str = ...,
+        usage: global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "output", b"output", "status", b"status", "usage", b"usage"]) -> None: ...
+
+global___Compilation = Compilation
+
+@typing.final
 class ExecuteResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -400,6 +629,7 @@ class ExecuteResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     STDOUT_TRUNCATED_FIELD_NUMBER: builtins.int
     ROLLED_BACK_FIELD_NUMBER: builtins.int
+    COMPILATION_FIELD_NUMBER: builtins.int
     id: builtins.str
     """"tool_exec_" and the 32 hex digits of a UUIDv7."""
     status: global___Status.ValueType
@@ -454,6 +684,10 @@ class ExecuteResponse(google.protobuf.message.Message):
 
     @property
     def usage(self) -> global___Usage: ...
+    @property
+    def compilation(self) -> global___Compilation:
+        """Only for a compiled language. The other fields are about the run alone."""
+
     def __init__(
         self,
         *,
@@ -475,9 +709,10 @@ class ExecuteResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         stdout_truncated: builtins.bool = ...,
         rolled_back: builtins.bool = ...,
+        compilation: global___Compilation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_result", b"_result", "completed_at", b"completed_at", "created_at", b"created_at", "error", b"error", "result", b"result", "started_at", b"started_at", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_result", b"_result", "code_output", b"code_output", "completed_at", b"completed_at", "created_at", b"created_at", "displays", b"displays", "error", b"error", "exit_code", b"exit_code", "files", b"files", "id", b"id", "result", b"result", "rolled_back", b"rolled_back", "started_at", b"started_at", "state_lost", b"state_lost", "status", b"status", "stderr", b"stderr", "stdout", b"stdout", "stdout_truncated", b"stdout_truncated", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_result", b"_result", "compilation", b"compilation", "completed_at", b"completed_at", "created_at", b"created_at", "error", b"error", "result", b"result", "started_at", b"started_at", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_result", b"_result", "code_output", b"code_output", "compilation", b"compilation", "completed_at", b"completed_at", "created_at", b"created_at", "displays", b"displays", "error", b"error", "exit_code", b"exit_code", "files", b"files", "id", b"id", "result", b"result", "rolled_back", b"rolled_back", "started_at", b"started_at", "state_lost", b"state_lost", "status", b"status", "stderr", b"stderr", "stdout", b"stdout", "stdout_truncated", b"stdout_truncated", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_result", b"_result"]) -> typing.Literal["result"] | None: ...
 
 global___ExecuteResponse = ExecuteResponse
@@ -530,6 +765,7 @@ class ExecuteStreamResponse(google.protobuf.message.Message):
     STDERR_FIELD_NUMBER: builtins.int
     DISPLAY_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    TOOL_CALL_FIELD_NUMBER: builtins.int
     stdout: builtins.str
     stderr: builtins.str
     @property
@@ -540,6 +776,8 @@ class ExecuteStreamResponse(google.protobuf.message.Message):
     def done(self) -> global___ExecuteResponse:
         """What Execute would have returned."""
 
+    @property
+    def tool_call(self) -> global___ToolCall: ...
     def __init__(
         self,
         *,
@@ -548,12 +786,272 @@ class ExecuteStreamResponse(google.protobuf.message.Message):
         stderr: builtins.str = ...,
         display: global___Display | None = ...,
         done: global___ExecuteResponse | None = ...,
+        tool_call: global___ToolCall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["display", b"display", "done", b"done", "event", b"event", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["display", b"display", "done", b"done", "event", b"event", "started", b"started", "stderr", b"stderr", "stdout", b"stdout"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["started", "stdout", "stderr", "display", "done"] | None: ...
+    def HasField(self, field_name: typing.Literal["display", b"display", "done", b"done", "event", b"event", "started", b"started", "stderr", b"stderr", "stdout", b"stdout", "tool_call", b"tool_call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["display", b"display", "done", b"done", "event", b"event", "started", b"started", "stderr", b"stderr", "stdout", b"stdout", "tool_call", b"tool_call"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["started", "stdout", "stderr", "display", "done", "tool_call"] | None: ...
 
 global___ExecuteStreamResponse = ExecuteStreamResponse
+
+@typing.final
+class Case(google.protobuf.message.Message):
+    """What a program is graded on: an input with its answer, or a test."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STDIN_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
+    TEST_FIELD_NUMBER: builtins.int
+    UNPROTECTED_FIELD_NUMBER: builtins.int
+    stdin: builtins.bytes
+    expected: builtins.bytes
+    """The right output. It never enters the program's sandbox."""
+    test: builtins.str
+    """In place of `expected`, for Python: code that raises if the program is
+    wrong. It runs in another sandbox, where names that it lacks are the
+    program's. At most 1 MiB.
+    """
+    unprotected: builtins.bool
+    """Runs `test` in the program's own process, where the program can read it
+    and forge its outcome.
+    """
+    def __init__(
+        self,
+        *,
+        stdin: builtins.bytes = ...,
+        expected: builtins.bytes = ...,
+        test: builtins.str = ...,
+        unprotected: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected", b"expected", "stdin", b"stdin", "test", b"test", "unprotected", b"unprotected"]) -> None: ...
+
+global___Case = Case
+
+@typing.final
+class Checker(google.protobuf.message.Message):
+    """Judges an output in place of a comparison, in a sandbox of its own. As an
+    output validator of the problem package format, it gets the output on stdin,
+    and as arguments the input's file, the answer's file and a folder for
+    feedback. It exits with 42 to accept, or 43 to reject.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    code: builtins.str
+    language: builtins.str
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]:
+        """Beside its code, such as a header."""
+
+    def __init__(
+        self,
+        *,
+        code: builtins.str = ...,
+        language: builtins.str = ...,
+        files: collections.abc.Iterable[global___File] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "files", b"files", "language", b"language"]) -> None: ...
+
+global___Checker = Checker
+
+@typing.final
+class GradeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CODE_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    CASES_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
+    COMPILE_LIMITS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    EXACT_FIELD_NUMBER: builtins.int
+    TOLERANCE_FIELD_NUMBER: builtins.int
+    IGNORE_CASE_FIELD_NUMBER: builtins.int
+    CHECKER_FIELD_NUMBER: builtins.int
+    STOP_AT_FAILURE_FIELD_NUMBER: builtins.int
+    code: builtins.str
+    """At most 1 MiB. Python runs as in MODE_SCRIPT."""
+    language: builtins.str
+    exact: builtins.bool
+    """Outputs are compared as tokens between white space, unless this is set.
+    Then they are compared byte for byte, but for CRLF, which counts as LF.
+    """
+    tolerance: builtins.float
+    """Tokens that are numbers may differ by this much, absolutely or relatively."""
+    ignore_case: builtins.bool
+    """Of ASCII letters."""
+    stop_at_failure: builtins.bool
+    """Once a case has failed, no later one starts."""
+    @property
+    def cases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Case]:
+        """From 1 to 10,000. Send cases that pass 64 MiB together in several calls."""
+
+    @property
+    def limits(self) -> global___Limits:
+        """For each case. Output may reach output_bytes, or twice the length of
+        `expected` if that is more.
+        """
+
+    @property
+    def compile_limits(self) -> global___Limits:
+        """For the compiler, the checker and tests. See ExecuteRequest.compile_limits."""
+
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]:
+        """In the workspace of the compiler, and read-only in that of each case."""
+
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def checker(self) -> global___Checker: ...
+    def __init__(
+        self,
+        *,
+        code: builtins.str = ...,
+        language: builtins.str = ...,
+        cases: collections.abc.Iterable[global___Case] | None = ...,
+        limits: global___Limits | None = ...,
+        compile_limits: global___Limits | None = ...,
+        files: collections.abc.Iterable[global___File] | None = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        exact: builtins.bool = ...,
+        tolerance: builtins.float | None = ...,
+        ignore_case: builtins.bool = ...,
+        checker: global___Checker | None = ...,
+        stop_at_failure: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "checker", b"checker", "compile_limits", b"compile_limits", "limits", b"limits", "tolerance", b"tolerance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "cases", b"cases", "checker", b"checker", "code", b"code", "compile_limits", b"compile_limits", "env", b"env", "exact", b"exact", "files", b"files", "ignore_case", b"ignore_case", "language", b"language", "limits", b"limits", "stop_at_failure", b"stop_at_failure", "tolerance", b"tolerance"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
+
+global___GradeRequest = GradeRequest
+
+@typing.final
+class CaseResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    RAN_TO_END_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    STDOUT_FIELD_NUMBER: builtins.int
+    STDERR_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Of the case in the request, from 0."""
+    verdict: global___Verdict.ValueType
+    exit_code: builtins.int
+    ran_to_end: builtins.bool
+    """Whether the case's test reached its last line."""
+    message: builtins.str
+    """The texts are set only for a failure. Each is cut to 2 KiB, and they are
+    left out once a call has sent 4 MiB of them.
+
+    The first difference, the checker's feedback, or the test's traceback. It
+    may quote the answer or the test.
+    """
+    stdout: builtins.str
+    stderr: builtins.str
+    @property
+    def usage(self) -> global___Usage:
+        """Of the program on this case alone."""
+
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        verdict: global___Verdict.ValueType = ...,
+        usage: global___Usage | None = ...,
+        exit_code: builtins.int = ...,
+        ran_to_end: builtins.bool = ...,
+        message: builtins.str = ...,
+        stdout: builtins.str = ...,
+        stderr: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "index", b"index", "message", b"message", "ran_to_end", b"ran_to_end", "stderr", b"stderr", "stdout", b"stdout", "usage", b"usage", "verdict", b"verdict"]) -> None: ...
+
+global___CaseResult = CaseResult
+
+@typing.final
+class GradeResponse(google.protobuf.message.Message):
+    """`compilation` comes first if there is one, and `done` last."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Results(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CASES_FIELD_NUMBER: builtins.int
+        @property
+        def cases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CaseResult]:
+            """In the order in which they ended."""
+
+        def __init__(
+            self,
+            *,
+            cases: collections.abc.Iterable[global___CaseResult] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cases", b"cases"]) -> None: ...
+
+    @typing.final
+    class Done(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        VERDICT_FIELD_NUMBER: builtins.int
+        verdict: global___Verdict.ValueType
+        """That of the failed case with the lowest index, if there is one."""
+        def __init__(
+            self,
+            *,
+            verdict: global___Verdict.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["verdict", b"verdict"]) -> None: ...
+
+    COMPILATION_FIELD_NUMBER: builtins.int
+    RESULTS_FIELD_NUMBER: builtins.int
+    DONE_FIELD_NUMBER: builtins.int
+    @property
+    def compilation(self) -> global___Compilation: ...
+    @property
+    def results(self) -> global___GradeResponse.Results: ...
+    @property
+    def done(self) -> global___GradeResponse.Done: ...
+    def __init__(
+        self,
+        *,
+        compilation: global___Compilation | None = ...,
+        results: global___GradeResponse.Results | None = ...,
+        done: global___GradeResponse.Done | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["compilation", b"compilation", "done", b"done", "event", b"event", "results", b"results"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compilation", b"compilation", "done", b"done", "event", b"event", "results", b"results"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["compilation", "results", "done"] | None: ...
+
+global___GradeResponse = GradeResponse
 
 @typing.final
 class Session(google.protobuf.message.Message):
@@ -578,12 +1076,19 @@ class Session(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     CREATED_AT_FIELD_NUMBER: builtins.int
     EXPIRES_AT_FIELD_NUMBER: builtins.int
+    IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    NOT_CARRIED_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unguessable, and a secret. It works only for the tenant that made the
     session; on a server with no tenants, for whoever holds it.
     """
+    paused: builtins.bool
+    """It is in the store and has no sandbox, until a call needs one."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -591,22 +1096,45 @@ class Session(google.protobuf.message.Message):
         """When the session ends if it stays idle."""
 
     @property
+    def idle_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """How long it lives with no call in progress."""
+
+    @property
+    def not_carried(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The variables that did not come along when it was last forked, paused or
+        brought back, such as an open connection. At most 500 are named.
+        """
+
+    @property
     def limits(self) -> global___Limits:
         """The limits in force."""
 
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def packages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it has installed from the server's index, each as NAME==VERSION."""
+
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What each of its executions may reach."""
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        paused: builtins.bool = ...,
+        not_carried: collections.abc.Iterable[builtins.str] | None = ...,
         limits: global___Limits | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        packages: collections.abc.Iterable[builtins.str] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "labels", b"labels", "limits", b"limits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "idle_timeout", b"idle_timeout", "limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "hosts", b"hosts", "id", b"id", "idle_timeout", b"idle_timeout", "labels", b"labels", "limits", b"limits", "not_carried", b"not_carried", "packages", b"packages", "paused", b"paused"]) -> None: ...
 
 global___Session = Session
 
@@ -646,11 +1174,18 @@ class CreateSessionRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     ROLLBACK_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    snapshot_id: builtins.str
+    """Starts with this snapshot's files and variables. What this request leaves
+    unset is as in the snapshot's session.
+    """
     rollback: builtins.bool
     """Whether a cell that kills the interpreter is undone. The default is true."""
     @property
@@ -667,17 +1202,26 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """To find it by. At most 32, and 4 KiB in all."""
 
+    @property
+    def packages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in ExecuteRequest, for every execution."""
+
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
+        snapshot_id: builtins.str = ...,
         limits: global___Limits | None = ...,
         idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         rollback: builtins.bool | None = ...,
+        packages: collections.abc.Iterable[builtins.str] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rollback", b"_rollback", "idle_timeout", b"idle_timeout", "limits", b"limits", "rollback", b"rollback"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rollback", b"_rollback", "env", b"env", "idle_timeout", b"idle_timeout", "labels", b"labels", "limits", b"limits", "rollback", b"rollback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rollback", b"_rollback", "env", b"env", "hosts", b"hosts", "idle_timeout", b"idle_timeout", "labels", b"labels", "limits", b"limits", "packages", b"packages", "rollback", b"rollback", "snapshot_id", b"snapshot_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rollback", b"_rollback"]) -> typing.Literal["rollback"] | None: ...
 
 global___CreateSessionRequest = CreateSessionRequest
@@ -843,6 +1387,339 @@ class DeleteSessionResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___DeleteSessionResponse = DeleteSessionResponse
+
+@typing.final
+class UpdateSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    @property
+    def idle_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Unset or zero leaves it as it is."""
+
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout", "session_id", b"session_id"]) -> None: ...
+
+global___UpdateSessionRequest = UpdateSessionRequest
+
+@typing.final
+class UpdateSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> global___Session: ...
+    def __init__(
+        self,
+        *,
+        session: global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+global___UpdateSessionResponse = UpdateSessionResponse
+
+@typing.final
+class PauseSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+
+global___PauseSessionRequest = PauseSessionRequest
+
+@typing.final
+class PauseSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> global___Session: ...
+    def __init__(
+        self,
+        *,
+        session: global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+global___PauseSessionResponse = PauseSessionResponse
+
+@typing.final
+class ForkSessionRequest(google.protobuf.message.Message):
+    """The copy has the session's limits, env and all else that is not set here."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Added to the session's."""
+
+    @property
+    def idle_timeout(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout", "labels", b"labels", "session_id", b"session_id"]) -> None: ...
+
+global___ForkSessionRequest = ForkSessionRequest
+
+@typing.final
+class ForkSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> global___Session: ...
+    def __init__(
+        self,
+        *,
+        session: global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+global___ForkSessionResponse = ForkSessionResponse
+
+@typing.final
+class Snapshot(google.protobuf.message.Message):
+    """A session's files and variables at one moment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    EXPIRES_AT_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    NOT_CARRIED_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Unguessable, and a secret. It works only for the tenant that made it."""
+    size_bytes: builtins.int
+    @property
+    def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def expires_at(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def not_carried(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The variables that it lacks, such as an open connection."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expires_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        size_bytes: builtins.int = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        not_carried: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "labels", b"labels", "not_carried", b"not_carried", "size_bytes", b"size_bytes"]) -> None: ...
+
+global___Snapshot = Snapshot
+
+@typing.final
+class CreateSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    LIFETIME_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """To find it by. Added to the session's."""
+
+    @property
+    def lifetime(self) -> google.protobuf.duration_pb2.Duration:
+        """How long it is kept. The default is the server's maximum."""
+
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        lifetime: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lifetime", b"lifetime"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "lifetime", b"lifetime", "session_id", b"session_id"]) -> None: ...
+
+global___CreateSnapshotRequest = CreateSnapshotRequest
+
+@typing.final
+class CreateSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    @property
+    def snapshot(self) -> global___Snapshot: ...
+    def __init__(
+        self,
+        *,
+        snapshot: global___Snapshot | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+
+global___CreateSnapshotResponse = CreateSnapshotResponse
+
+@typing.final
+class ListSnapshotsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LABELS_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_token: builtins.str
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Only snapshots that have all of these."""
+
+    def __init__(
+        self,
+        *,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "page_token", b"page_token"]) -> None: ...
+
+global___ListSnapshotsRequest = ListSnapshotsRequest
+
+@typing.final
+class ListSnapshotsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snapshot]:
+        """Sorted by id."""
+
+    def __init__(
+        self,
+        *,
+        snapshots: collections.abc.Iterable[global___Snapshot] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "snapshots", b"snapshots"]) -> None: ...
+
+global___ListSnapshotsResponse = ListSnapshotsResponse
+
+@typing.final
+class DeleteSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
+    snapshot_id: builtins.str
+    def __init__(
+        self,
+        *,
+        snapshot_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["snapshot_id", b"snapshot_id"]) -> None: ...
+
+global___DeleteSnapshotRequest = DeleteSnapshotRequest
+
+@typing.final
+class DeleteSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeleteSnapshotResponse = DeleteSnapshotResponse
 
 @typing.final
 class UploadFileRequest(google.protobuf.message.Message):
@@ -1025,8 +1902,12 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     DEFAULT_LIMITS_FIELD_NUMBER: builtins.int
     MAX_LIMITS_FIELD_NUMBER: builtins.int
     ENFORCEMENT_FIELD_NUMBER: builtins.int
+    INSTALLS_PACKAGES_FIELD_NUMBER: builtins.int
+    ALLOWED_HOSTS_FIELD_NUMBER: builtins.int
     version: builtins.str
     enforcement: global___Enforcement.ValueType
+    installs_packages: builtins.bool
+    """Whether it has an index, for `packages` and `pip install`."""
     @property
     def languages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Version by language name."""
@@ -1039,6 +1920,10 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     def default_limits(self) -> global___Limits: ...
     @property
     def max_limits(self) -> global___Limits: ...
+    @property
+    def allowed_hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What `hosts` can ask for."""
+
     def __init__(
         self,
         *,
@@ -1048,8 +1933,10 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         default_limits: global___Limits | None = ...,
         max_limits: global___Limits | None = ...,
         enforcement: global___Enforcement.ValueType = ...,
+        installs_packages: builtins.bool = ...,
+        allowed_hosts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_limits", b"default_limits", "max_limits", b"max_limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_limits", b"default_limits", "enforcement", b"enforcement", "languages", b"languages", "max_limits", b"max_limits", "packages", b"packages", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_hosts", b"allowed_hosts", "default_limits", b"default_limits", "enforcement", b"enforcement", "installs_packages", b"installs_packages", "languages", b"languages", "max_limits", b"max_limits", "packages", b"packages", "version", b"version"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

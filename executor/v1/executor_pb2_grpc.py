@@ -36,8 +36,15 @@ class ExecutorServiceStub(object):
     UNAUTHENTICATED     BAD_TOKEN
     PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+    UNAVAILABLE         SESSION_MOVED      to another replica; retry
     NOT_FOUND           FILE_NOT_FOUND
+    NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+    DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+    FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+    RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+    UNAVAILABLE         STORE_UNAVAILABLE  retry
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+    FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -64,6 +71,16 @@ class ExecutorServiceStub(object):
                 request_serializer=executor_dot_v1_dot_executor__pb2.ExecuteStreamRequest.SerializeToString,
                 response_deserializer=executor_dot_v1_dot_executor__pb2.ExecuteStreamResponse.FromString,
                 _registered_method=True)
+        self.AnswerToolCall = channel.unary_unary(
+                '/executor.v1.ExecutorService/AnswerToolCall',
+                request_serializer=executor_dot_v1_dot_executor__pb2.AnswerToolCallRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.AnswerToolCallResponse.FromString,
+                _registered_method=True)
+        self.Grade = channel.unary_stream(
+                '/executor.v1.ExecutorService/Grade',
+                request_serializer=executor_dot_v1_dot_executor__pb2.GradeRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.GradeResponse.FromString,
+                _registered_method=True)
         self.CreateSession = channel.unary_unary(
                 '/executor.v1.ExecutorService/CreateSession',
                 request_serializer=executor_dot_v1_dot_executor__pb2.CreateSessionRequest.SerializeToString,
@@ -88,6 +105,36 @@ class ExecutorServiceStub(object):
                 '/executor.v1.ExecutorService/ListSessions',
                 request_serializer=executor_dot_v1_dot_executor__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=executor_dot_v1_dot_executor__pb2.ListSessionsResponse.FromString,
+                _registered_method=True)
+        self.UpdateSession = channel.unary_unary(
+                '/executor.v1.ExecutorService/UpdateSession',
+                request_serializer=executor_dot_v1_dot_executor__pb2.UpdateSessionRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.UpdateSessionResponse.FromString,
+                _registered_method=True)
+        self.PauseSession = channel.unary_unary(
+                '/executor.v1.ExecutorService/PauseSession',
+                request_serializer=executor_dot_v1_dot_executor__pb2.PauseSessionRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.PauseSessionResponse.FromString,
+                _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/executor.v1.ExecutorService/ForkSession',
+                request_serializer=executor_dot_v1_dot_executor__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
+        self.CreateSnapshot = channel.unary_unary(
+                '/executor.v1.ExecutorService/CreateSnapshot',
+                request_serializer=executor_dot_v1_dot_executor__pb2.CreateSnapshotRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.CreateSnapshotResponse.FromString,
+                _registered_method=True)
+        self.ListSnapshots = channel.unary_unary(
+                '/executor.v1.ExecutorService/ListSnapshots',
+                request_serializer=executor_dot_v1_dot_executor__pb2.ListSnapshotsRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.ListSnapshotsResponse.FromString,
+                _registered_method=True)
+        self.DeleteSnapshot = channel.unary_unary(
+                '/executor.v1.ExecutorService/DeleteSnapshot',
+                request_serializer=executor_dot_v1_dot_executor__pb2.DeleteSnapshotRequest.SerializeToString,
+                response_deserializer=executor_dot_v1_dot_executor__pb2.DeleteSnapshotResponse.FromString,
                 _registered_method=True)
         self.UploadFile = channel.stream_unary(
                 '/executor.v1.ExecutorService/UploadFile',
@@ -122,8 +169,15 @@ class ExecutorServiceServicer(object):
     UNAUTHENTICATED     BAD_TOKEN
     PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+    UNAVAILABLE         SESSION_MOVED      to another replica; retry
     NOT_FOUND           FILE_NOT_FOUND
+    NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+    DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+    FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+    RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+    UNAVAILABLE         STORE_UNAVAILABLE  retry
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+    FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -143,6 +197,21 @@ class ExecutorServiceServicer(object):
 
     def ExecuteStream(self, request, context):
         """Runs code and sends its output as it appears.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerToolCall(self, request, context):
+        """Answers a `tool_call` event. It is safe to repeat: the first answer counts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Grade(self, request, context):
+        """Compiles a program once, runs it on each case, and sends the verdicts as
+        they are reached. Cancelling the call stops it. It is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -179,6 +248,50 @@ class ExecutorServiceServicer(object):
     def ListSessions(self, request, context):
         """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
         FORBIDDEN on a server that is open to all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateSession(self, request, context):
+        """Changes a session's idle timeout, and restarts its idle clock.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseSession(self, request, context):
+        """Moves a session to the store and frees its sandbox, after its earlier calls.
+        The next call that needs the sandbox brings it back. FORBIDDEN with no store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSession(self, request, context):
+        """Starts an independent copy of a session, after its earlier calls.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSnapshot(self, request, context):
+        """Stores a session's files and variables, after its earlier calls. Any number
+        of sessions can start from them. FORBIDDEN with no store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSnapshots(self, request, context):
+        """Lists the tenant's snapshots. FORBIDDEN on a server that is open to all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSnapshot(self, request, context):
+        """Sessions that have started from it go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -225,6 +338,16 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     request_deserializer=executor_dot_v1_dot_executor__pb2.ExecuteStreamRequest.FromString,
                     response_serializer=executor_dot_v1_dot_executor__pb2.ExecuteStreamResponse.SerializeToString,
             ),
+            'AnswerToolCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerToolCall,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.AnswerToolCallRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.AnswerToolCallResponse.SerializeToString,
+            ),
+            'Grade': grpc.unary_stream_rpc_method_handler(
+                    servicer.Grade,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.GradeRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.GradeResponse.SerializeToString,
+            ),
             'CreateSession': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSession,
                     request_deserializer=executor_dot_v1_dot_executor__pb2.CreateSessionRequest.FromString,
@@ -249,6 +372,36 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.ListSessions,
                     request_deserializer=executor_dot_v1_dot_executor__pb2.ListSessionsRequest.FromString,
                     response_serializer=executor_dot_v1_dot_executor__pb2.ListSessionsResponse.SerializeToString,
+            ),
+            'UpdateSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSession,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.UpdateSessionRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.UpdateSessionResponse.SerializeToString,
+            ),
+            'PauseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseSession,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.PauseSessionRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.PauseSessionResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.ForkSessionRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.ForkSessionResponse.SerializeToString,
+            ),
+            'CreateSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSnapshot,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.CreateSnapshotRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.CreateSnapshotResponse.SerializeToString,
+            ),
+            'ListSnapshots': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSnapshots,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.ListSnapshotsRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.ListSnapshotsResponse.SerializeToString,
+            ),
+            'DeleteSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSnapshot,
+                    request_deserializer=executor_dot_v1_dot_executor__pb2.DeleteSnapshotRequest.FromString,
+                    response_serializer=executor_dot_v1_dot_executor__pb2.DeleteSnapshotResponse.SerializeToString,
             ),
             'UploadFile': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadFile,
@@ -289,8 +442,15 @@ class ExecutorService(object):
     UNAUTHENTICATED     BAD_TOKEN
     PERMISSION_DENIED   FORBIDDEN          this server does not offer that
     NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+    UNAVAILABLE         SESSION_MOVED      to another replica; retry
     NOT_FOUND           FILE_NOT_FOUND
+    NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+    DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+    FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+    RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+    UNAVAILABLE         STORE_UNAVAILABLE  retry
     ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+    FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
     RESOURCE_EXHAUSTED  WORKSPACE_FULL
     RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
     UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -345,6 +505,60 @@ class ExecutorService(object):
             '/executor.v1.ExecutorService/ExecuteStream',
             executor_dot_v1_dot_executor__pb2.ExecuteStreamRequest.SerializeToString,
             executor_dot_v1_dot_executor__pb2.ExecuteStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerToolCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/AnswerToolCall',
+            executor_dot_v1_dot_executor__pb2.AnswerToolCallRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.AnswerToolCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Grade(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/executor.v1.ExecutorService/Grade',
+            executor_dot_v1_dot_executor__pb2.GradeRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.GradeResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -480,6 +694,168 @@ class ExecutorService(object):
             '/executor.v1.ExecutorService/ListSessions',
             executor_dot_v1_dot_executor__pb2.ListSessionsRequest.SerializeToString,
             executor_dot_v1_dot_executor__pb2.ListSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/UpdateSession',
+            executor_dot_v1_dot_executor__pb2.UpdateSessionRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.UpdateSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/PauseSession',
+            executor_dot_v1_dot_executor__pb2.PauseSessionRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.PauseSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/ForkSession',
+            executor_dot_v1_dot_executor__pb2.ForkSessionRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.ForkSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/CreateSnapshot',
+            executor_dot_v1_dot_executor__pb2.CreateSnapshotRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.CreateSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSnapshots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/ListSnapshots',
+            executor_dot_v1_dot_executor__pb2.ListSnapshotsRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.ListSnapshotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/executor.v1.ExecutorService/DeleteSnapshot',
+            executor_dot_v1_dot_executor__pb2.DeleteSnapshotRequest.SerializeToString,
+            executor_dot_v1_dot_executor__pb2.DeleteSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -28,8 +28,15 @@ class ExecutorServiceStub:
       UNAUTHENTICATED     BAD_TOKEN
       PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+      UNAVAILABLE         SESSION_MOVED      to another replica; retry
       NOT_FOUND           FILE_NOT_FOUND
+      NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+      DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+      FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+      RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+      UNAVAILABLE         STORE_UNAVAILABLE  retry
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+      FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -52,6 +59,20 @@ class ExecutorServiceStub:
         executor.v1.executor_pb2.ExecuteStreamResponse,
     ]
     """Runs code and sends its output as it appears."""
+
+    AnswerToolCall: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.AnswerToolCallRequest,
+        executor.v1.executor_pb2.AnswerToolCallResponse,
+    ]
+    """Answers a `tool_call` event. It is safe to repeat: the first answer counts."""
+
+    Grade: grpc.UnaryStreamMultiCallable[
+        executor.v1.executor_pb2.GradeRequest,
+        executor.v1.executor_pb2.GradeResponse,
+    ]
+    """Compiles a program once, runs it on each case, and sends the verdicts as
+    they are reached. Cancelling the call stops it. It is safe to repeat.
+    """
 
     CreateSession: grpc.UnaryUnaryMultiCallable[
         executor.v1.executor_pb2.CreateSessionRequest,
@@ -84,6 +105,46 @@ class ExecutorServiceStub:
     """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
     FORBIDDEN on a server that is open to all.
     """
+
+    UpdateSession: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.UpdateSessionRequest,
+        executor.v1.executor_pb2.UpdateSessionResponse,
+    ]
+    """Changes a session's idle timeout, and restarts its idle clock."""
+
+    PauseSession: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.PauseSessionRequest,
+        executor.v1.executor_pb2.PauseSessionResponse,
+    ]
+    """Moves a session to the store and frees its sandbox, after its earlier calls.
+    The next call that needs the sandbox brings it back. FORBIDDEN with no store.
+    """
+
+    ForkSession: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ForkSessionRequest,
+        executor.v1.executor_pb2.ForkSessionResponse,
+    ]
+    """Starts an independent copy of a session, after its earlier calls."""
+
+    CreateSnapshot: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.CreateSnapshotRequest,
+        executor.v1.executor_pb2.CreateSnapshotResponse,
+    ]
+    """Stores a session's files and variables, after its earlier calls. Any number
+    of sessions can start from them. FORBIDDEN with no store.
+    """
+
+    ListSnapshots: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ListSnapshotsRequest,
+        executor.v1.executor_pb2.ListSnapshotsResponse,
+    ]
+    """Lists the tenant's snapshots. FORBIDDEN on a server that is open to all."""
+
+    DeleteSnapshot: grpc.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.DeleteSnapshotRequest,
+        executor.v1.executor_pb2.DeleteSnapshotResponse,
+    ]
+    """Sessions that have started from it go on."""
 
     UploadFile: grpc.StreamUnaryMultiCallable[
         executor.v1.executor_pb2.UploadFileRequest,
@@ -120,8 +181,15 @@ class ExecutorServiceAsyncStub:
       UNAUTHENTICATED     BAD_TOKEN
       PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+      UNAVAILABLE         SESSION_MOVED      to another replica; retry
       NOT_FOUND           FILE_NOT_FOUND
+      NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+      DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+      FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+      RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+      UNAVAILABLE         STORE_UNAVAILABLE  retry
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+      FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -143,6 +211,20 @@ class ExecutorServiceAsyncStub:
         executor.v1.executor_pb2.ExecuteStreamResponse,
     ]
     """Runs code and sends its output as it appears."""
+
+    AnswerToolCall: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.AnswerToolCallRequest,
+        executor.v1.executor_pb2.AnswerToolCallResponse,
+    ]
+    """Answers a `tool_call` event. It is safe to repeat: the first answer counts."""
+
+    Grade: grpc.aio.UnaryStreamMultiCallable[
+        executor.v1.executor_pb2.GradeRequest,
+        executor.v1.executor_pb2.GradeResponse,
+    ]
+    """Compiles a program once, runs it on each case, and sends the verdicts as
+    they are reached. Cancelling the call stops it. It is safe to repeat.
+    """
 
     CreateSession: grpc.aio.UnaryUnaryMultiCallable[
         executor.v1.executor_pb2.CreateSessionRequest,
@@ -175,6 +257,46 @@ class ExecutorServiceAsyncStub:
     """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
     FORBIDDEN on a server that is open to all.
     """
+
+    UpdateSession: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.UpdateSessionRequest,
+        executor.v1.executor_pb2.UpdateSessionResponse,
+    ]
+    """Changes a session's idle timeout, and restarts its idle clock."""
+
+    PauseSession: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.PauseSessionRequest,
+        executor.v1.executor_pb2.PauseSessionResponse,
+    ]
+    """Moves a session to the store and frees its sandbox, after its earlier calls.
+    The next call that needs the sandbox brings it back. FORBIDDEN with no store.
+    """
+
+    ForkSession: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ForkSessionRequest,
+        executor.v1.executor_pb2.ForkSessionResponse,
+    ]
+    """Starts an independent copy of a session, after its earlier calls."""
+
+    CreateSnapshot: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.CreateSnapshotRequest,
+        executor.v1.executor_pb2.CreateSnapshotResponse,
+    ]
+    """Stores a session's files and variables, after its earlier calls. Any number
+    of sessions can start from them. FORBIDDEN with no store.
+    """
+
+    ListSnapshots: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.ListSnapshotsRequest,
+        executor.v1.executor_pb2.ListSnapshotsResponse,
+    ]
+    """Lists the tenant's snapshots. FORBIDDEN on a server that is open to all."""
+
+    DeleteSnapshot: grpc.aio.UnaryUnaryMultiCallable[
+        executor.v1.executor_pb2.DeleteSnapshotRequest,
+        executor.v1.executor_pb2.DeleteSnapshotResponse,
+    ]
+    """Sessions that have started from it go on."""
 
     UploadFile: grpc.aio.StreamUnaryMultiCallable[
         executor.v1.executor_pb2.UploadFileRequest,
@@ -211,8 +333,15 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
       UNAUTHENTICATED     BAD_TOKEN
       PERMISSION_DENIED   FORBIDDEN          this server does not offer that
       NOT_FOUND           SESSION_NOT_FOUND  unknown, deleted, expired or lost
+      UNAVAILABLE         SESSION_MOVED      to another replica; retry
       NOT_FOUND           FILE_NOT_FOUND
+      NOT_FOUND           SNAPSHOT_NOT_FOUND unknown, deleted or expired
+      DATA_LOSS           SNAPSHOT_DAMAGED   also of a session that was stored
+      FAILED_PRECONDITION NOT_SAVED          the message says why; the session goes on
+      RESOURCE_EXHAUSTED  STORE_FULL         or the tenant's quota of it is
+      UNAVAILABLE         STORE_UNAVAILABLE  retry
       ABORTED             FILE_CHANGED       it was written to as it was sent; retry
+      FAILED_PRECONDITION INSTALL_FAILED     of `packages`; the message says why
       RESOURCE_EXHAUSTED  WORKSPACE_FULL
       RESOURCE_EXHAUSTED  SERVER_BUSY        retry; comes with a RetryInfo
       UNAVAILABLE         NOT_SERVING        starting or stopping; retry
@@ -238,6 +367,24 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[executor.v1.executor_pb2.ExecuteStreamResponse], collections.abc.AsyncIterator[executor.v1.executor_pb2.ExecuteStreamResponse]]:
         """Runs code and sends its output as it appears."""
+
+    @abc.abstractmethod
+    def AnswerToolCall(
+        self,
+        request: executor.v1.executor_pb2.AnswerToolCallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.AnswerToolCallResponse, collections.abc.Awaitable[executor.v1.executor_pb2.AnswerToolCallResponse]]:
+        """Answers a `tool_call` event. It is safe to repeat: the first answer counts."""
+
+    @abc.abstractmethod
+    def Grade(
+        self,
+        request: executor.v1.executor_pb2.GradeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[executor.v1.executor_pb2.GradeResponse], collections.abc.AsyncIterator[executor.v1.executor_pb2.GradeResponse]]:
+        """Compiles a program once, runs it on each case, and sends the verdicts as
+        they are reached. Cancelling the call stops it. It is safe to repeat.
+        """
 
     @abc.abstractmethod
     def CreateSession(
@@ -280,6 +427,58 @@ class ExecutorServiceServicer(metaclass=abc.ABCMeta):
         """Lists the tenant's sessions, on all replicas, and restarts no idle clock.
         FORBIDDEN on a server that is open to all.
         """
+
+    @abc.abstractmethod
+    def UpdateSession(
+        self,
+        request: executor.v1.executor_pb2.UpdateSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.UpdateSessionResponse, collections.abc.Awaitable[executor.v1.executor_pb2.UpdateSessionResponse]]:
+        """Changes a session's idle timeout, and restarts its idle clock."""
+
+    @abc.abstractmethod
+    def PauseSession(
+        self,
+        request: executor.v1.executor_pb2.PauseSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.PauseSessionResponse, collections.abc.Awaitable[executor.v1.executor_pb2.PauseSessionResponse]]:
+        """Moves a session to the store and frees its sandbox, after its earlier calls.
+        The next call that needs the sandbox brings it back. FORBIDDEN with no store.
+        """
+
+    @abc.abstractmethod
+    def ForkSession(
+        self,
+        request: executor.v1.executor_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.ForkSessionResponse, collections.abc.Awaitable[executor.v1.executor_pb2.ForkSessionResponse]]:
+        """Starts an independent copy of a session, after its earlier calls."""
+
+    @abc.abstractmethod
+    def CreateSnapshot(
+        self,
+        request: executor.v1.executor_pb2.CreateSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.CreateSnapshotResponse, collections.abc.Awaitable[executor.v1.executor_pb2.CreateSnapshotResponse]]:
+        """Stores a session's files and variables, after its earlier calls. Any number
+        of sessions can start from them. FORBIDDEN with no store.
+        """
+
+    @abc.abstractmethod
+    def ListSnapshots(
+        self,
+        request: executor.v1.executor_pb2.ListSnapshotsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.ListSnapshotsResponse, collections.abc.Awaitable[executor.v1.executor_pb2.ListSnapshotsResponse]]:
+        """Lists the tenant's snapshots. FORBIDDEN on a server that is open to all."""
+
+    @abc.abstractmethod
+    def DeleteSnapshot(
+        self,
+        request: executor.v1.executor_pb2.DeleteSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[executor.v1.executor_pb2.DeleteSnapshotResponse, collections.abc.Awaitable[executor.v1.executor_pb2.DeleteSnapshotResponse]]:
+        """Sessions that have started from it go on."""
 
     @abc.abstractmethod
     def UploadFile(

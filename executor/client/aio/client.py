@@ -3,6 +3,7 @@
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from datetime import UTC
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -10,19 +11,22 @@ import grpc
 
 from executor.client.aio import runtime
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
-from executor.client.errors import ExecutorError, SessionNotFoundError
+from executor.client.errors import BadRequestError, ExecutorError, SessionNotFoundError
 from executor.client.events import Event, EventReader
 from executor.client.files import saving
 from executor.client.files.file import File, Source
 from executor.client.files.transfer import Destination, Download, Progress, Upload
-from executor.client.limits import Limits, ServerInfo
+from executor.client.limits import Limits, ServerInfo, duration
 from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
 from executor.client.result import Result
 from executor.client.retry import CLEANUP_SECONDS, DEFAULT_RETRY_FOR, Retry
+from executor.client.snapshot import Snapshot
 from executor.client.sync.client import Client
 from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
+# For a call that may have to load a session from the store.
+COPY_TIMEOUT = 600.0
 
 
 class AsyncClient:
@@ -79,14 +83,40 @@ class AsyncClient:
         limits: Limits | None = None,
         idle_timeout: float | None = None,
         env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        rollback: bool | None = None,
+        snapshot: str | None = None,
     ) -> "AsyncSession":
         """Start a sandbox whose variables and files last from call to call.
+
+        `labels` are for `sessions` to find it by. `rollback=False` does without the copy that
+        undoes a fatal cell. Given a `snapshot`'s id, it starts with that one's files and
+        variables, and with its session's options where none are given here.
 
         Either await this, or enter it with `async with`.
         """
         request = session_request(limits, idle_timeout, env)
-        response: pb.CreateSessionResponse = await self._call("CreateSession", request)
+        if snapshot == "":  # which the proto takes for none
+            raise BadRequestError("snapshot is empty")
+        request.MergeFrom(
+            pb.CreateSessionRequest(labels=labels, rollback=rollback, snapshot_id=snapshot or "")
+        )
+        response = await self._call("CreateSession", request, timeout=COPY_TIMEOUT)
         return AsyncSession(self, response.session)
+
+    async def sessions(self, *, labels: Mapping[str, str] | None = None) -> list["AsyncSession"]:
+        """List the tenant's sessions that have all of these labels. It restarts no idle clock."""
+        pages = await self._pages("ListSessions", pb.ListSessionsRequest(labels=labels))
+        return [AsyncSession(self, each) for page in pages for each in page.sessions]
+
+    async def snapshots(self, *, labels: Mapping[str, str] | None = None) -> list[Snapshot]:
+        """List the tenant's snapshots that have all of these labels."""
+        pages = await self._pages("ListSnapshots", pb.ListSnapshotsRequest(labels=labels))
+        return [Snapshot.from_proto(each) for page in pages for each in page.snapshots]
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        """Remove a snapshot. Sessions that have started from it go on."""
+        await self._call("DeleteSnapshot", pb.DeleteSnapshotRequest(snapshot_id=snapshot_id))
 
     async def attach(self, session_id: str) -> "AsyncSession":
         """Take up an existing session, and restart its idle clock."""
@@ -125,6 +155,14 @@ class AsyncClient:
             lambda: send(request, metadata=self._metadata, timeout=timeout),
             retry or self._retry(idempotent=False),
         )
+
+    async def _pages(self, method: str, request: Any) -> list[Any]:
+        pages = []
+        while True:
+            pages.append(await self._call(method, request, self._retry(idempotent=True)))
+            if not pages[-1].next_page_token:
+                return pages
+            request.page_token = pages[-1].next_page_token
 
     async def _clean_up(self, method: str, request: object) -> None:
         """Make a call on the way out, when the caller may have been cancelled and wants no wait."""
@@ -199,6 +237,13 @@ class AsyncSession:
         self.id = session.id
         """A secret: whoever holds it can use the session."""
         self.limits = Limits.from_proto(session.limits)
+        self.labels = dict(session.labels)
+        self.created_at = session.created_at.ToDatetime(UTC)
+        self.expires_at = session.expires_at.ToDatetime(UTC)
+        """If it stays idle. Like `paused`, as of when this object was made."""
+        self.paused = session.paused
+        self.not_carried = list(session.not_carried)
+        """The variables that a fork or a snapshot could not bring, such as an open connection."""
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
         """Run code after the earlier calls. Cancelling the task stops it and keeps variables."""
@@ -276,15 +321,47 @@ class AsyncSession:
 
     async def list_files(self) -> list[File]:
         """List the workspace's regular files by path, without their content."""
-        client, request = self._client, pb.ListFilesRequest(session_id=self.id)
-        files: list[File] = []
-        while True:
-            retry = client._retry(idempotent=True)
-            page: pb.ListFilesResponse = await client._call("ListFiles", request, retry)
-            files += map(File.from_proto, page.files)
-            if not page.next_page_token:
-                return files
-            request.page_token = page.next_page_token
+        pages = await self._client._pages("ListFiles", pb.ListFilesRequest(session_id=self.id))
+        return [File.from_proto(file) for page in pages for file in page.files]
+
+    @runtime.enterable
+    async def fork(
+        self, *, labels: Mapping[str, str] | None = None, idle_timeout: float | None = None
+    ) -> "AsyncSession":
+        """Start an independent copy, with this session's files and variables.
+
+        The copy's `not_carried` names the variables that could not come along.
+
+        Either await this, or enter it with `async with`.
+        """
+        request = pb.ForkSessionRequest(session_id=self.id, labels=labels)
+        if idle_timeout is not None:
+            request.idle_timeout.CopyFrom(duration("idle_timeout", idle_timeout))
+        response = await self._client._call("ForkSession", request, timeout=None)
+        return AsyncSession(self._client, response.session)
+
+    async def snapshot(
+        self, *, labels: Mapping[str, str] | None = None, lifetime: float | None = None
+    ) -> Snapshot:
+        """Store the files and variables for `lifetime` seconds, or as long as the server allows."""
+        request = pb.CreateSnapshotRequest(session_id=self.id, labels=labels)
+        if lifetime is not None:
+            request.lifetime.CopyFrom(duration("lifetime", lifetime))
+        response = await self._client._call("CreateSnapshot", request, timeout=None)
+        return Snapshot.from_proto(response.snapshot)
+
+    async def pause(self) -> list[str]:
+        """Move to the store until the next call. Returns the variables that could not be kept."""
+        client, request = self._client, pb.PauseSessionRequest(session_id=self.id)
+        retry = client._retry(idempotent=True)
+        response = await client._call("PauseSession", request, retry, timeout=None)
+        return list(response.session.not_carried)
+
+    async def set_idle_timeout(self, seconds: float) -> None:
+        """Change how long the session lives with no call, counted from now."""
+        timeout = duration("idle_timeout", seconds)
+        request = pb.UpdateSessionRequest(session_id=self.id, idle_timeout=timeout)
+        await self._client._call("UpdateSession", request, self._client._retry(idempotent=True))
 
     async def close(self) -> None:
         """End the session with its processes and files. Does nothing if it has already ended."""
