@@ -13,6 +13,10 @@ from .refusal import bad_request
 LEAST_MEMORY_BYTES = 16 << 20
 LEAST_CORES = 0.01
 _LEAST = {"memory_bytes": LEAST_MEMORY_BYTES, "cpu_cores": LEAST_CORES}
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "PYTHON_CPU_COUNT", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"),
+    "OPENCV_FOR_THREADS_NUM",
+)
 _OF_THE_SANDBOX = ("memory_bytes", "cpu_cores", "processes", "disk_bytes")
 
 
@@ -73,6 +77,9 @@ def allowance(limits: pb.Limits) -> Allowance:
 
 
 def thread_variables(limits: pb.Limits) -> dict[str, str]:
-    """Sizes the code's pools of threads and processes. The jail's own values are for one core."""
+    """Tells libraries the limits. The jail's own values are for one core and 2 GiB."""
     count = min(math.ceil(limits.cpu_cores), max(limits.processes // 4, 1))
-    return dict.fromkeys(("OMP_NUM_THREADS", "PYTHON_CPU_COUNT"), str(count)) if count > 1 else {}
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(count)) if count > 1 else {}
+    if limits.memory_bytes != 2 << 30:
+        variables["SANDBOX_MEMORY_BYTES"] = str(limits.memory_bytes)
+    return variables

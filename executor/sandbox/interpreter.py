@@ -119,6 +119,11 @@ class Interpreter:
         for number in (signal.SIGINT, signal.SIGCONT):
             self._signal("worker", number)
 
+    def ask_to_flush(self) -> None:
+        """A script writes out what it has buffered, even from within C. Others ignore this."""
+        for number in (signal.SIGURG, signal.SIGCONT):
+            self._signal("worker", number)
+
     def signal_others(self, number: signal.Signals, *, sparing: Collection[int]) -> bool:
         """Signals what the code has started. Returns whether anything was alive."""
         if not self.alive:

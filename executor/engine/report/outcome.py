@@ -16,12 +16,17 @@ class Outcome:
     error: tuple[bytes, bytes, bytes] | None = None  # name, message, traceback
     displays: list[pb.Display] = field(default_factory=list)
     value_display: pb.Display | None = None  # the one of them that is the last value
-    # For each display, the bytes of stdout and of stderr that were written before it.
+    # For each display, its offsets in stdout and in stderr, each `as_seen`.
     display_places: list[tuple[int, int]] = field(default_factory=list)
     clipped: bool = False
     stdout_clipped: bool = False  # before this call, so `stdout` cannot tell
     displays_left_out: bool = False
     broke_protocol: bool = False
+    in_session: bool = False
+    disk_usage: tuple[int, int] = (
+        0,
+        0,
+    )  # bytes and inodes; measured only if the code may have failed
     # For memory, during or before this call, and started by an earlier one.
     background_killed: bool = False
     # A session's worker died before this execution, or during it.
@@ -32,6 +37,6 @@ class Outcome:
 
     def add_display(self, display: pb.Display, *, is_value: bool) -> None:
         self.displays.append(display)
-        self.display_places.append((self.stdout.size, self.stderr.size))
+        self.display_places.append((self.stdout.as_seen().size, self.stderr.as_seen().size))
         if is_value:
             self.value_display = display

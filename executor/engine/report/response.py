@@ -56,6 +56,8 @@ def fill(response: pb.ExecuteResponse, job: Job, outcome: Outcome, changes: Chan
     room -= _add_texts(response, outcome, max(room // 2, room - attached))
     room -= _add_displays(response, outcome, room)
     _add_contents(response, changes.workspace, room)
+    if response.exit_code or outcome.stderr.size:
+        outcome.disk_usage = changes.workspace.usage()
     response.code_output = summary.write(response, job, outcome, changed, summary_bytes)
 
 
@@ -126,14 +128,15 @@ def _add_texts(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
 def _add_displays(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int:
     """Leaves in the outcome those that fit, so that `code_output` tells of no others."""
     kept, used = [], 0
-    for display in outcome.displays:
+    for display, place in zip(outcome.displays, outcome.display_places, strict=True):
         if used + (size := display.ByteSize() + _FIELD_BYTES) <= room:
             response.displays.append(display)
-            kept.append(display)
+            kept.append((display, place))
             used += size
         else:
             response.truncated = outcome.displays_left_out = True
-    outcome.displays = kept
+    outcome.displays = [display for display, _ in kept]
+    outcome.display_places = [place for _, place in kept]
     return used
 
 

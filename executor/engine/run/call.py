@@ -177,6 +177,7 @@ class Call:
         reply.usage.cpu_time.FromNanoseconds(execution.cpu_ns)
         reply.usage.peak_memory_bytes = sandbox.meter.peak_memory_bytes()
         outcome.broke_protocol = sandbox.interpreter.broke_protocol
+        outcome.in_session = self._place.goes_on
         outcome.background_killed = execution.background_killed
         outcome.lost_before = sandbox.interpreter.generation != lease.known_generation
         outcome.lost_now = self._place.goes_on and not sandbox.interpreter.alive

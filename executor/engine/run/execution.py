@@ -29,6 +29,7 @@ _CHECK_SECONDS = 0.25
 _REPEAT_SECONDS = (0.3, 1.0)
 # A session has variables to lose, so it gets longer to answer.
 _GRACE_SECONDS, _SESSION_GRACE_SECONDS = 0.5, 2.0
+_FLUSH_SECONDS = 0.15  # the last of the grace
 # At its memory limit a program may do nothing but read its own pages back in.
 _THRASHING_SECONDS = 5
 _CORES = os.cpu_count() or 1
@@ -97,6 +98,7 @@ class Execution:
             return
         self.state, self.verdict = State.STOPPING, verdict
         grace = _SESSION_GRACE_SECONDS if self._background else _GRACE_SECONDS
+        self._after("flush", grace - _FLUSH_SECONDS, self._interpreter.ask_to_flush)
         self._after("kill", grace, self._interpreter.kill)
         for delay in _REPEAT_SECONDS:  # `cmd &` ignores SIGINT
             self._after(delay, delay, functools.partial(self._interrupt, signal.SIGKILL))

@@ -40,7 +40,8 @@ class Message:
         types: list[object] = [each.type for each in dataclasses.fields(made)]
         cls.kind, cls._ends_in_list = kind, list[bytes] in types
         cls._types = types[: len(types) - cls._ends_in_list]
-        assert _KINDS.setdefault(kind, cls) is cls, "two messages have one kind"
+        assert kind not in _KINDS, "two messages have one kind"
+        _KINDS[kind] = cls
 
 
 def encode(id: int, message: Message) -> bytes:

@@ -31,6 +31,17 @@ def orders() -> Iterator[Message]:
         yield order
 
 
+def order_id() -> int:
+    return _order_id
+
+
+def take_up(frame: bytes) -> Message:
+    """An order that this process received before it became a new interpreter."""
+    global _order_id
+    _order_id, order = next(_decoder.feed(frame))
+    return order
+
+
 def _receive() -> tuple[int, Message] | None:
     received = next(_decoder.feed(b""), None)
     while received is None and (data := os.read(places.FROM_SERVER, 1 << 16)):
