@@ -3,7 +3,6 @@ import contextlib
 import json
 import os
 import re
-import select
 import socket
 import subprocess
 
@@ -97,6 +96,10 @@ def test_what_the_code_does_is_no_http_error(server):
         ({"mode": 1e400}, "ExecuteRequest"),
         ({"stdin": 3}, "stdin"),
         ({"stdin": "3 4 5 6\n"}, "stdin must be base64"),
+        ({"stdinText": 3}, "stdinText must be text"),
+        ({"stdinText": "\ud800"}, "stdinText must be text"),
+        ({"stdin": "AAAA", "stdin_text": "1"}, "cannot both"),
+        ({"codeText": "1"}, "codeText"),
         ({"files": [{"path": "a", "content": "a,b,c,d"}]}, "files[0].content must be base64"),
         ({"limits": {"timeout": 5}}, "timeout"),
         ({"limits": {"timeout": "999999s"}}, "timeout"),
@@ -119,17 +122,6 @@ def test_other_paths_and_methods_are_refused(server):
 def test_a_body_is_bounded_whether_or_not_it_says_its_size(server):
     assert post(server, b"", headers={"Content-Length": 65 * MIB}).failure == (413, "BAD_REQUEST")
     assert post(server, (b" " * MIB for _ in range(65))).failure == (413, "BAD_REQUEST")
-
-
-def test_unfinished_bodies_are_bounded_together(server):
-    with contextlib.ExitStack() as stack:
-        connections = {}
-        for _ in range(5):
-            connection = send(server, b" " * 60 * MIB, headers={"Content-Length": 64 * MIB})
-            connections[connection.sock] = stack.enter_context(contextlib.closing(connection))
-        (answered, *_), _, _ = select.select(connections, [], [])
-        assert read_reply(connections[answered]).failure == (429, "SERVER_BUSY")
-    wait_until(lambda: post(server, b"{}".ljust(32 * MIB)).status == 200)
 
 
 def test_files_that_do_not_fit(server):

@@ -1,94 +1,142 @@
-"""POST /v1/execute."""
+"""Finds a request's route, lets its caller in, and answers what goes wrong."""
 
-import asyncio
-from http import HTTPStatus
+import contextlib
+import json
+import re
+from collections.abc import Callable, Sequence
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.requests import Request
+from starlette.routing import compile_path
 
 from executor.access.address import Address
 from executor.access.tokens import Tokens
-from executor.access.web import App, Guard, error_body
+from executor.access.web import App, Guard, Message, Receive, Scope, Send
 from executor.api.reasons import Reason
-from executor.engine.refusal import Refusal, bad_request
-from executor.engine.report.changes import off_loop_if
-from executor.engine.run.job import MOST_MESSAGE_BYTES
-from executor.engine.service import STALL_SECONDS, Service
+from executor.engine.service import Caller, Service
 from executor.server import errors
 from executor.server.access import caller_of
 
-from . import bodies
+from . import dify, e2b, fusion, listener
+from .api import links, openapi, rpcs
+from .exchange import Exchange, Gone
+from .room import Rooms
+from .route import FAILURES, Failure, Route
 
-_PATH = "/v1/execute"
-# Of all the bodies that are being read or parsed.
-_MOST_HELD_BYTES = 4 * MOST_MESSAGE_BYTES
-_LARGE_BYTES = 256 << 10
+
+def make(
+    service: Service,
+    tokens: Tokens,
+    address: Address,
+    link_secrets: Sequence[bytes] = (),
+    is_healthy: Callable[[], bool] = lambda: True,
+) -> App:
+    async def health(exchange: Exchange) -> None:
+        if not is_healthy():
+            raise Failure(503, "the server is starting or stopping", Reason.NOT_SERVING.name)
+        await exchange.reply("ok")
+
+    routes = [
+        *rpcs.ROUTES,
+        *links.Links(link_secrets).routes,
+        openapi.ROUTE,
+        Route("GET", "/health", health, open=True),
+        *fusion.ROUTES,
+        *dify.ROUTES,
+        *e2b.ROUTES,
+    ]
+    return _App(service, tokens, address, routes)
 
 
-def make(service: Service, tokens: Tokens, address: Address) -> App:
-    held_bytes = 0
+class _App:
+    def __init__(
+        self, service: Service, tokens: Tokens, address: Address, routes: list[Route]
+    ) -> None:
+        self._service, self._tokens, self._address = service, tokens, address
+        # A file's name may hold a newline.
+        self._routes = [
+            (re.compile(compile_path(route.path)[0].pattern.removesuffix("$"), re.DOTALL), route)
+            for route in routes
+        ]
+        self._rooms = Rooms(listener.most_connections())
 
-    async def execute(request: Request) -> Response:
-        with caller_of(request.scope["owner"], request.headers, str(request.client)) as caller:
-            sent = await read(request)
-            message = await off_loop_if(len(sent) > _LARGE_BYTES, lambda: bodies.parse(sent))
-            sent.clear()
-            running = asyncio.create_task(service.call("Execute", message, caller))
-            # All that can follow the body is a disconnect.
-            leaving = asyncio.ensure_future(request.receive())
-            await asyncio.wait([running, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not leaving.cancel() and running.cancel():
-                raise ClientDisconnect
-            response = running.result()
-            large = response.ByteSize() > _LARGE_BYTES
-            body = await off_loop_if(large, lambda: bodies.render(response))
-        return Response(body, media_type="application/json")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        route = self._find(request)
+        exchange = Exchange(request, send, self._service, self._rooms)
+        with contextlib.suppress(Gone):
+            async with exchange.lasting():
+                await self._answer(route, exchange)
 
-    async def read(request: Request) -> bytearray:
-        nonlocal held_bytes
-        body, chunks = bytearray(), request.stream()
-        declared = int(request.headers.get("content-length", 0))
+    async def _answer(self, route: Route, exchange: Exchange) -> None:
         try:
-            while max(declared, len(body)) <= MOST_MESSAGE_BYTES:
-                if held_bytes > _MOST_HELD_BYTES:
-                    raise Refusal(Reason.SERVER_BUSY, "the server is reading too many requests")
-                async with asyncio.timeout(STALL_SECONDS):
-                    if (chunk := await anext(chunks, None)) is None:
-                        return body
-                body += chunk
-                held_bytes += len(chunk)
-        except TimeoutError:
-            raise bad_request("the body", f"did not go on within {STALL_SECONDS} s") from None
-        finally:
-            held_bytes -= len(body)
-        raise HTTPException(413, "the body is larger than 64 MiB")
+            caller = await self._let_in(route, exchange.request)
+            if not route.open:
+                exchange.admit(caller)
+            await route.handle(exchange)
+        except FAILURES as error:
+            failure = Failure.of(error)
+            if exchange.started and not route.fails_in_body:
+                exchange.break_off()
+            status, body = route.wording(failure)
+            await exchange.reply(body, status, failure.headers)
 
-    failures = (Refusal, errors.LinkError, HTTPException, ClientDisconnect)
-    app = Starlette(
-        routes=[Route(_PATH, execute, methods=["POST"])],
-        exception_handlers=dict.fromkeys(failures, _failure),
-    )
-    app.router.redirect_slashes = False
-    return Guard(
-        app,
-        tokens=tokens,
-        address=str(address),
-        on_bad_token=lambda: errors.refusals.update([Reason.BAD_TOKEN]),
-    )
+    def _find(self, request: Request) -> Route:
+        path, allowed = request.scope["path"], []
+        if path == "/health" and e2b.SANDBOX_HEADER in request.headers:
+            return e2b.HEALTH
+        for pattern, route in self._routes:
+            if match := pattern.fullmatch(path):
+                if route.method == request.method:
+                    request.scope["path_params"] = match.groupdict()
+                    return route
+                allowed.append(route.method)
+        if unserved := e2b.unserved(request):
+            return unserved
+        failure = Failure(404, "there is no such path: /openapi.json lists them")
+        if allowed:
+            failure = Failure(405, f"this path takes {' or '.join(allowed)}")
+            failure.headers["allow"] = ", ".join(allowed)
 
+        async def refuse(_: Exchange) -> None:
+            raise failure
 
-async def _failure(_: Request, error: Exception) -> Response:
-    # Unless it is one of these, the link to another replica has broken.
-    status, reason, message, headers = HTTPStatus.BAD_GATEWAY, "", str(error), {}
-    if isinstance(error, Refusal):
-        errors.count(error)
-        status, reason = error.reason.http_status, error.reason.name
-        headers = {"retry-after": "1"} if error.reason.retry else {}
-    elif isinstance(error, HTTPException):
-        status, reason = HTTPStatus(error.status_code), Reason.BAD_REQUEST.name
-        message = error.detail if status == 413 else f"the only call is POST {_PATH}"
-        headers = dict(error.headers or {})
-    return Response(error_body(status, reason, message), status, headers, "application/json")
+        return Route(request.method, path, refuse, raw=True)
+
+    async def _let_in(self, route: Route, request: Request) -> Caller:
+        headers = dict(request.headers)
+        basic = headers.get("authorization", "").partition(" ")
+        token = headers.get("x-access-token") or headers.get("x-api-key")
+        if not token and basic[0].lower() == "basic":
+            import base64
+
+            with contextlib.suppress(ValueError):
+                token = base64.b64decode(basic[2]).decode("latin-1").partition(":")[2]
+        if token:
+            headers["authorization"] = f"Bearer {token}"
+        seen = dict(headers)
+        if route.raw or headers.get("content-length", "0") == "0":
+            seen.setdefault("content-type", "application/json")
+        if route.raw:
+            seen["content-type"] = "application/json"
+        said: list[Message] = []
+
+        async def note(message: Message, *_: object) -> None:
+            said.append(message)
+
+        guard = Guard(
+            note,
+            tokens=Tokens() if route.open else self._tokens,
+            address="" if route.open and self._tokens else str(self._address),
+            on_bad_token=lambda: errors.refusals.update([Reason.BAD_TOKEN]),
+        )
+        encoded = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in seen.items()]
+        await guard({**request.scope, "headers": encoded}, request.receive, note)
+        if "owner" in said[0]:
+            caller = caller_of(said[0]["owner"], headers, str(request.client))
+            caller.anonymous = not self._tokens
+            return caller
+        error = json.loads(said[1]["body"])["error"]
+        failure = Failure(error["code"], error["message"], error["reason"])
+        if failure.status == 401:
+            failure.headers["www-authenticate"] = "Bearer"
+        raise failure

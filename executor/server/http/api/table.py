@@ -1,0 +1,73 @@
+"""Where each RPC is served. The routes and the OpenAPI document are both made from this."""
+
+import re
+from dataclasses import dataclass
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor, MethodDescriptor
+
+from executor.engine.service import RPCS
+
+_SESSION = "/v1/sessions/{session_id}"
+# A name in braces is a field of the request. An RPC with no row is POST /v1/its-name.
+_PLACES = {
+    "Execute": "POST /v1/execute",
+    "ExecuteStream": "POST /v1/execute/stream",
+    "Grade": "POST /v1/grade",
+    "AnswerToolCall": f"POST {_SESSION}/tool-calls/{{id}}",
+    "CreateSession": "POST /v1/sessions",
+    "ListSessions": "GET /v1/sessions",
+    "GetSession": f"GET {_SESSION}",
+    "DeleteSession": f"DELETE {_SESSION}",
+    "UpdateSession": f"PATCH {_SESSION}",
+    "PauseSession": f"POST {_SESSION}/pause",
+    "ForkSession": f"POST {_SESSION}/fork",
+    "CreateSnapshot": f"POST {_SESSION}/snapshots",
+    "ListSnapshots": "GET /v1/snapshots",
+    "DeleteSnapshot": "DELETE /v1/snapshots/{snapshot_id}",
+    "InterruptSession": f"POST {_SESSION}/interrupt",
+    "ListFiles": f"GET {_SESSION}/files",
+    "UploadFile": f"PUT {_SESSION}/files/{{path:path}}",
+    "DownloadFile": f"GET {_SESSION}/files/{{path:path}}",
+    "GetServerInfo": "GET /v1/info",
+}
+# Of an upload, which has its file for a body.
+_FROM_THE_BODY = ("chunk", "size_bytes", "last")
+
+
+@dataclass(frozen=True)
+class Row:
+    rpc: MethodDescriptor
+    method: str
+    path: str
+
+    @property
+    def wraps(self) -> bool:
+        """Whether the RPC's request is a wrapper, which HTTP does without."""
+        return "request" in self.rpc.input_type.fields_by_name
+
+    @property
+    def request(self) -> Descriptor:
+        inner = self.rpc.input_type.fields_by_name.get("request")
+        return (inner and inner.message_type) or self.rpc.input_type
+
+    @property
+    def has_json_body(self) -> bool:
+        return self.method in ("POST", "PATCH")
+
+    @property
+    def in_path(self) -> list[str]:
+        return re.findall(r"{(\w+)", self.path)
+
+    @property
+    def in_query(self) -> list[FieldDescriptor]:
+        taken = (*self.in_path, *_FROM_THE_BODY)
+        return [] if self.has_json_body else [f for f in self.request.fields if f.name not in taken]
+
+
+def _row(name: str) -> Row:
+    usual = "POST /v1/" + re.sub("(?<!^)(?=[A-Z])", "-", name).lower()
+    method, path = _PLACES.get(name, usual).split()
+    return Row(RPCS[name], method, path)
+
+
+ROWS = [_row(name) for name in RPCS]

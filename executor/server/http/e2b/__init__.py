@@ -1,0 +1,36 @@
+"""What E2B's SDKs call. A sandbox of theirs is a session."""
+
+from starlette.requests import Request
+
+from ..exchange import Exchange
+from ..route import Route
+from . import code, commands, files, sandboxes
+from .common import SANDBOX_HEADER, control_wording, data_wording, not_served, session_id
+
+__all__ = ["HEALTH", "ROUTES", "SANDBOX_HEADER", "unserved"]
+
+_CONTROL_PATHS = ("/sandboxes", "/snapshots", "/templates", "/volumes", "/secrets", "/v2/", "/v3/")
+
+
+async def _health(exchange: Exchange) -> None:
+    await exchange.call("GetSession", session_id=session_id(exchange))
+    await exchange.reply(None, 204)
+
+
+async def _refuse(exchange: Exchange) -> None:
+    path = exchange.request.scope["path"]
+    raise not_served("a code context" if path.startswith("/contexts") else path[:200])
+
+
+def unserved(request: Request) -> Route | None:
+    """For the rest of their API, where a 404 would say that the sandbox is gone."""
+    method, path = request.method, request.scope["path"]
+    if SANDBOX_HEADER in request.headers:  # some of these calls carry no token
+        return Route(method, path, _refuse, data_wording, open=True, raw=True)
+    if path.startswith(_CONTROL_PATHS):
+        return Route(method, path, _refuse, control_wording, raw=True)
+    return None
+
+
+HEALTH = Route("GET", "/health", _health, data_wording)
+ROUTES = [*code.ROUTES, *commands.ROUTES, *files.ROUTES, *sandboxes.ROUTES]

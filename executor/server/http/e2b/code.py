@@ -1,0 +1,144 @@
+"""E2B's run_code: a cell's events, as one JSON object a line."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.run.job import MOST_MESSAGE_BYTES
+from executor.v1 import executor_pb2 as pb
+
+from .. import jsons
+from ..exchange import Exchange
+from ..route import FAILURES, Failure, Route
+from .common import data_wording, not_served, session_id
+
+_TEXT_FORMS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "application/javascript": "javascript",
+}
+_BINARY_FORMS = {"image/png": "png", "image/jpeg": "jpeg", "application/pdf": "pdf"}
+# For an end that no exception of the code's explains.
+_ERROR_NAMES = {
+    pb.STATUS_TIME_LIMIT: "TimeoutError",
+    pb.STATUS_CPU_LIMIT: "TimeoutError",
+    pb.STATUS_MEMORY_LIMIT: "MemoryError",
+    pb.STATUS_INTERRUPTED: "KeyboardInterrupt",
+}
+CUT_NOTE = "\n[The rest of the output was dropped: it passed the server's --max-output.]\n"
+
+
+class _Asked(pydantic.BaseModel):
+    code: jsons.Text
+    language: jsons.Text = ""
+    env_vars: dict[jsons.Text, jsons.Text] = {}
+    context_id: str = ""
+
+
+async def _execute(exchange: Exchange) -> None:
+    asked = jsons.validate(_Asked, await exchange.json())
+    if asked.context_id:
+        raise not_served("a code context")
+    request = pb.ExecuteRequest(
+        session_id=session_id(exchange),
+        code=asked.code,
+        language=asked.language,
+        env=asked.env_vars,
+        max_response_bytes=MOST_MESSAGE_BYTES,
+    )
+    exchange.prepare_stream("application/x-ndjson")
+    try:
+        async with (
+            exchange.heartbeat(b'{"type": "keepalive"}\n'),
+            exchange.stream("ExecuteStream", pb.ExecuteStreamRequest(request=request)) as events,
+        ):
+            async for event in events:
+                if event.done.status == pb.STATUS_INTERRUPTED:  # was the sandbox killed?
+                    await exchange.call("GetSession", session_id=request.session_id)
+                for line in _lines(event):
+                    await exchange.write_json(line, after=b"\n")
+    except FAILURES as error:
+        gone = isinstance(error, Refusal) and error.reason is Reason.SESSION_NOT_FOUND
+        if gone or not exchange.started:
+            raise  # after a broken stream, the SDK asks whether the sandbox still runs
+        await exchange.write_json(_error("SandboxError", Failure.of(error).message), after=b"\n")
+    await exchange.end()
+
+
+def _lines(event: pb.ExecuteStreamResponse) -> Iterator[dict[str, Any]]:
+    match event.WhichOneof("event"):
+        case "started":
+            yield {"type": "keepalive"}  # the npm SDK gives the head of a reply less time
+        case "stdout" | "stderr" as stream:
+            yield _output(stream, getattr(event, stream))
+        case "done":
+            yield from _results(done := event.done)
+            if done.stdout_truncated:
+                yield _output("stderr", CUT_NOTE)
+            if done.status == pb.STATUS_ERROR and done.HasField("error"):
+                yield _error(done.error.name, done.error.message, done.error.traceback)
+            elif done.status != pb.STATUS_OK:
+                name = _ERROR_NAMES.get(done.status, "ExecutionError")
+                said = done.compilation.output if done.status == pb.STATUS_COMPILE_ERROR else ""
+                yield _error(name, said or _last_line(done.code_output), done.error.traceback)
+            elif done.state_lost or done.rolled_back:
+                yield _output("stderr", _last_line(done.code_output) + "\n")
+            yield {"type": "end_of_execution"}
+
+
+def _last_line(text: str) -> str:
+    return text.rstrip().rpartition("\n")[2]
+
+
+def _output(stream: str, text: str) -> dict[str, Any]:
+    return {"type": stream, "text": text, "timestamp": time.time_ns()}
+
+
+def _error(name: str, value: str, traceback: str = "") -> dict[str, Any]:
+    return {"type": "error", "name": name, "value": value, "traceback": traceback}
+
+
+def _results(done: pb.ExecuteResponse) -> list[dict[str, Any]]:
+    """Only the end tells which display is the cell's value: the last one with its text."""
+    results = [_forms(display) for display in done.displays]
+    if done.HasField("result"):
+        value = next((each for each in results[::-1] if each.get("text") == done.result), None)
+        if value is None:
+            results.append(value := {"type": "result", "text": done.result})
+        value["is_main_result"] = True
+    return results
+
+
+def _forms(display: pb.Display) -> dict[str, Any]:
+    result: dict[str, Any] = {"type": "result", "is_main_result": False}
+    for media_type, content in display.data.items():
+        if media_type in _BINARY_FORMS:
+            result[_BINARY_FORMS[media_type]] = content
+        elif media_type in _TEXT_FORMS:
+            result[_TEXT_FORMS[media_type]] = content.decode(errors="replace")
+        elif media_type == "application/json":
+            result["json"] = _parsed(content)
+        else:
+            binary = media_type.startswith(("image/", "audio/", "video/"))
+            result.setdefault("extra", {})[media_type] = content if binary else _parsed(content)
+    return result
+
+
+def _parsed(content: bytes) -> Any:
+    """The code chose it, so it is parsed here only if that is cheap. Otherwise it stays text."""
+    if len(content) <= 256 << 10:
+        with contextlib.suppress(ValueError, RecursionError):
+            return jsons.Ready(json.dumps(json.loads(content), allow_nan=False).encode())
+    return content.decode(errors="replace")
+
+
+ROUTES = [Route("POST", "/execute", _execute, data_wording)]

@@ -1,0 +1,52 @@
+"""What the routes for E2B share: errors, paths, and which sandbox is meant."""
+
+import posixpath
+from typing import Any
+
+from executor.engine.refusal import bad_request, quoted
+from executor.guest.protocol.places import WORKSPACE
+
+from ..exchange import Exchange
+from ..route import Failure
+
+SANDBOX_HEADER = "e2b-sandbox-id"
+# Where their code works. In a sandbox it is a link to the workspace.
+HOME = "/home/user"
+
+
+def session_id(exchange: Exchange) -> str:
+    """Of a data call. It is never empty, which would mean a sandbox for this call alone."""
+    if not (given := exchange.request.headers.get(SANDBOX_HEADER)):
+        raise bad_request("the header E2b-Sandbox-Id", "is missing")
+    return given
+
+
+def absolute(path: str) -> str:
+    if "\0" in path:
+        raise bad_request("path", f"{quoted(path)} holds a NUL")
+    path = HOME + path[1:] if path.partition("/")[0] == "~" else posixpath.join(HOME, path)
+    return "/" + posixpath.normpath(path).lstrip("/")
+
+
+def real(path: str) -> str:
+    """Without the link, so that what is done to HOME is done to the workspace."""
+    path = absolute(path)
+    return WORKSPACE + path.removeprefix(HOME) if f"{path}/".startswith(f"{HOME}/") else path
+
+
+def not_served(what: str) -> Failure:
+    return Failure(501, f"{what} is a part of E2B that this server does not serve")
+
+
+def control_wording(failure: Failure) -> tuple[int, Any]:
+    # To their SDKs a 409 means that what was asked for has been done already.
+    status = 500 if failure.status == 409 and failure.reason != "BAD_REQUEST" else failure.status
+    return status, {"code": int(status), "message": failure.message}
+
+
+def data_wording(failure: Failure) -> tuple[int, Any]:
+    if failure.reason == "SESSION_NOT_FOUND":  # their SDKs look for these words
+        return 502, {"code": 502, "message": "The sandbox was not found"}
+    if failure.reason == "WORKSPACE_FULL":
+        return 507, {"code": 507, "message": failure.message}
+    return control_wording(failure)

@@ -1,0 +1,249 @@
+"""E2B's control calls: making, finding, pausing, copying and ending sandboxes."""
+
+import datetime
+import math
+import urllib.parse
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from google.protobuf.duration_pb2 import Duration
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, quoted
+from executor.v1 import executor_pb2 as pb
+
+from .. import jsons
+from ..exchange import Exchange
+from ..route import FAILURES, Failure, Route
+from .common import control_wording, not_served
+
+# The SDKs choose what to send by this. From 0.5.7 on they would compress uploads.
+_ENVD_VERSION = "0.4.0"
+_TEMPLATES = ("code-interpreter-v1", "base")
+# On a snapshot: the sandbox that it was made of.
+_SOURCE_LABEL = "e2b.source"
+_NOT_SERVED = ("autoPause", "mcp", "network", "iam", "volumeMounts", "pausedRetentionSeconds")
+_Timeout = Annotated[int, pydantic.Field(gt=0, lt=1 << 31)]
+
+
+class _New(pydantic.BaseModel):
+    templateID: jsons.Text = _TEMPLATES[0]
+    timeout: _Timeout = 300
+    metadata: dict[jsons.Text, jsons.Text] = {}
+    envVars: dict[jsons.Text, jsons.Text] = {}
+    cpuCount: int = pydantic.Field(0, ge=0, lt=1 << 20)
+    memoryMB: int = pydantic.Field(0, ge=0, lt=1 << 40)
+    allow_internet_access: bool = False
+
+
+class _Change(pydantic.BaseModel):
+    timeout: _Timeout | None = None
+    count: int = pydantic.Field(1, ge=1, le=100)
+
+
+class _Query(pydantic.BaseModel):
+    metadata: str = ""
+    state: str = "running,paused"
+    template: str = _TEMPLATES[0]
+    startedAfter: pydantic.AwareDatetime | None = None
+    order: Literal["asc", "desc"] = "desc"
+    sandboxID: str = ""
+    limit: int = pydantic.Field(100, ge=1)
+    nextToken: str = pydantic.Field("", pattern="^[!-~]*$")
+
+
+async def _create(exchange: Exchange) -> None:
+    fields = await exchange.json()
+    _refuse_options(fields, *_NOT_SERVED)
+    asked, info = jsons.validate(_New, fields), await exchange.call("GetServerInfo")
+    # Their SDKs stop a call themselves, and expect all of its output.
+    limits = pb.Limits(timeout=info.max_limits.timeout, output_bytes=info.max_limits.output_bytes)
+    limits.cpu_cores, limits.memory_bytes = asked.cpuCount, asked.memoryMB << 20
+    snapshot_id = "" if asked.templateID in _TEMPLATES else asked.templateID
+    try:
+        made = await exchange.call(
+            "CreateSession",
+            snapshot_id=snapshot_id,
+            limits=limits,
+            idle_timeout=Duration(seconds=asked.timeout),
+            env=asked.envVars,
+            labels=asked.metadata,
+            hosts=["*"] if asked.allow_internet_access and info.allowed_hosts else [],
+        )
+    except Refusal as refusal:
+        if snapshot_id and refusal.reason in (Reason.SNAPSHOT_NOT_FOUND, Reason.FORBIDDEN):
+            known = ", ".join(_TEMPLATES)
+            message = f"no template {quoted(snapshot_id)}: give {known} or a snapshot's id"
+            raise Failure(404, message) from None
+        raise
+    await exchange.reply(_with_access(exchange, made.session), 201)
+
+
+async def _get(exchange: Exchange) -> None:
+    await exchange.reply(_describe((await _call(exchange, "GetSession")).session))
+
+
+async def _kill(exchange: Exchange) -> None:
+    await _call(exchange, "DeleteSession")
+    await exchange.reply(None, 204)
+
+
+async def _set_timeout(exchange: Exchange) -> None:
+    asked = jsons.validate(_Change, await exchange.json())
+    await _call(exchange, "UpdateSession", idle_timeout=Duration(seconds=asked.timeout))
+    await exchange.reply(None, 204)
+
+
+async def _connect(exchange: Exchange) -> None:
+    """As theirs, it never shortens the time of a sandbox that runs."""
+    _refuse_options(fields := await exchange.json(), "cpuCount", "memoryMB")
+    timeout = jsons.validate(_Change, fields).timeout or 0
+    session = (await _call(exchange, "GetSession")).session
+    if session.paused:
+        await _call(exchange, "ListFiles")  # which needs its sandbox
+    if session.paused or timeout > session.idle_timeout.seconds:
+        changed = await _call(exchange, "UpdateSession", idle_timeout=Duration(seconds=timeout))
+        session = changed.session
+    await exchange.reply(_with_access(exchange, session))
+
+
+async def _pause(exchange: Exchange) -> None:
+    _refuse_options(await exchange.json())
+    if (await _call(exchange, "GetSession")).session.paused:
+        raise Failure(409, "the sandbox is paused already")
+    await _call(exchange, "PauseSession")
+    await exchange.reply(None, 204)
+
+
+async def _fork(exchange: Exchange) -> None:
+    asked = jsons.validate(_Change, await exchange.json())
+    results: list[dict[str, Any]] = []
+    for _ in range(asked.count):
+        try:
+            fork = await _call(
+                exchange, "ForkSession", idle_timeout=Duration(seconds=asked.timeout)
+            )
+            results.append({"sandbox": _with_access(exchange, fork.session)})
+        except FAILURES as error:
+            if not results:
+                raise
+            results.append({"error": control_wording(Failure.of(error))[1]})
+    await exchange.reply(results, 201)
+
+
+async def _snapshot(exchange: Exchange) -> None:
+    _refuse_options(await exchange.json(), "name")
+    labels = {_SOURCE_LABEL: exchange.request.path_params["id"]}
+    made = await _call(exchange, "CreateSnapshot", labels=labels)
+    await exchange.reply({"snapshotID": made.snapshot.id, "names": []}, 201)
+
+
+async def _delete_snapshot(exchange: Exchange) -> None:
+    await exchange.call("DeleteSnapshot", snapshot_id=exchange.request.path_params["id"])
+    await exchange.reply(None, 204)
+
+
+async def _list(exchange: Exchange) -> None:
+    given = exchange.request.query_params
+    query = jsons.validate(_Query, {name: ",".join(given.getlist(name)) for name in given})
+    pairs = urllib.parse.parse_qsl(query.metadata, keep_blank_values=True)
+    labels = {urllib.parse.unquote(name): urllib.parse.unquote(text) for name, text in pairs}
+    after = query.startedAfter or datetime.datetime.fromtimestamp(0, datetime.UTC)
+    sessions = [
+        session
+        for session in await _all(exchange, "ListSessions", "sessions", labels)
+        if _state(session) in query.state.split(",")
+        and query.template in _TEMPLATES
+        and session.created_at.ToDatetime(datetime.UTC) > after
+    ]
+    page, headers = _page(sessions, query)
+    await exchange.reply([_describe(session) for session in page], headers=headers)
+
+
+async def _list_snapshots(exchange: Exchange) -> None:
+    _refuse_options(exchange.request.query_params, "name")
+    query = jsons.validate(_Query, exchange.request.query_params)
+    labels = {_SOURCE_LABEL: query.sandboxID} if query.sandboxID else {}
+    page, headers = _page(await _all(exchange, "ListSnapshots", "snapshots", labels), query)
+    await exchange.reply([{"snapshotID": each.id, "names": []} for each in page], headers=headers)
+
+
+async def _all(exchange: Exchange, rpc: str, field: str, labels: dict[str, str]) -> list[Any]:
+    """Ours come by id, and theirs by age."""
+    found, token = [], ""
+    while True:
+        page = await exchange.call(rpc, labels=labels, page_token=token)
+        found += getattr(page, field)
+        if not (token := page.next_page_token):
+            return found
+
+
+def _page(items: list[Any], query: _Query) -> tuple[list[Any], dict[str, str]]:
+    """A token is the place of a page's last item, which holds though that item is ended."""
+
+    def place(item: Any) -> str:
+        return f"{item.created_at.ToNanoseconds():020}{item.id[:8]}"
+
+    last, newest_first = query.nextToken, query.order == "desc"
+    rest = [i for i in items if not last or (place(i) < last if newest_first else place(i) > last)]
+    page = sorted(rest, key=place, reverse=newest_first)[: query.limit]
+    return page, {"x-next-token": place(page[-1])} if len(rest) > len(page) else {}
+
+
+async def _call(exchange: Exchange, rpc: str, **fields: Any) -> Any:
+    return await exchange.call(rpc, session_id=exchange.request.path_params["id"], **fields)
+
+
+def _refuse_options(fields: Mapping[str, Any], *names: str) -> None:
+    if name := next((name for name in names if fields.get(name)), None):
+        raise not_served(f"the option {name}")
+    if fields.get("memory") is False:
+        raise not_served("keeping files without memory")
+
+
+def _state(session: pb.Session) -> str:
+    return "paused" if session.paused else "running"
+
+
+def _describe(session: pb.Session) -> dict[str, Any]:
+    return {
+        "sandboxID": session.id,
+        "templateID": _TEMPLATES[0],
+        "clientID": "executor",
+        "envdVersion": _ENVD_VERSION,
+        "state": _state(session),
+        "startedAt": session.created_at,
+        "endAt": session.expires_at,
+        "expiresAt": session.expires_at,
+        "pausedRetentionSeconds": None,
+        "cpuCount": math.ceil(session.limits.cpu_cores),
+        "memoryMB": session.limits.memory_bytes >> 20,
+        "diskSizeMB": session.limits.disk_bytes >> 20,
+        "metadata": {name: text for name, text in session.labels.items() if name != _SOURCE_LABEL},
+    }
+
+
+def _with_access(exchange: Exchange, session: pb.Session) -> dict[str, Any]:
+    """Data calls use the caller's own key, which each replica knows until it is revoked."""
+    key = exchange.request.headers.get("x-api-key")
+    return _describe(session) | ({"envdAccessToken": key} if key else {})
+
+
+ROUTES = [
+    Route(method, prefix + path, handle, control_wording)
+    for method, path, handle in (
+        ("POST", "/sandboxes", _create),
+        ("GET", "/sandboxes", _list),
+        ("GET", "/sandboxes/{id}", _get),
+        ("DELETE", "/sandboxes/{id}", _kill),
+        ("POST", "/sandboxes/{id}/timeout", _set_timeout),
+        ("POST", "/sandboxes/{id}/connect", _connect),
+        ("POST", "/sandboxes/{id}/pause", _pause),
+        ("POST", "/sandboxes/{id}/fork", _fork),
+        ("POST", "/sandboxes/{id}/snapshots", _snapshot),
+        ("GET", "/snapshots", _list_snapshots),
+        ("DELETE", "/templates/{id}", _delete_snapshot),
+    )
+    for prefix in ("/v2", "")
+]

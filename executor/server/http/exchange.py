@@ -1,0 +1,214 @@
+"""One request and its response, whatever the protocol."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from typing import Any, NoReturn
+
+from starlette.requests import Request
+
+from executor.access.web import Message, Send
+from executor.engine.refusal import bad_request
+from executor.engine.report.changes import off_loop_if
+from executor.engine.run.job import MOST_MESSAGE_BYTES
+from executor.engine.service import STALL_SECONDS, Caller, Service
+from executor.v1 import executor_pb2 as pb
+
+from . import jsons
+from .listener import Connection
+from .room import Rooms
+from .route import Failure
+
+JSON = "application/json"
+HEARTBEAT_SECONDS = 5.0
+# A body that stays slower than this, in bytes a second, counts as stalled.
+_LEAST_RATE = 1024
+LARGE_BYTES = 256 << 10
+_WRITE_BYTES = 64 << 10
+# What a file on its way holds of the server's memory.
+TRANSFER_BYTES = 2 << 20
+# Asks nginx to pass each piece on as it comes.
+UNBUFFERED = {"x-accel-buffering": "no"}
+# A browser must neither show nor keep what it is sent.
+_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+
+
+class Gone(Exception):
+    """The connection has ended, or has been ended."""
+
+
+class Exchange:
+    caller: Caller  # from `admit` on
+
+    def __init__(self, request: Request, send: Send, service: Service, rooms: Rooms) -> None:
+        self.request, self.service = request, service
+        self.started = False
+        self._connection: Connection = request.scope["state"]["connection"]
+        self._send, self._rooms = send, rooms
+        self._held = contextlib.ExitStack()
+        self._presence = asyncio.timeout(None)
+        self._head: Message = {}
+        self._writing = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def lasting(self) -> AsyncIterator[None]:
+        """Around all work on the request, which is cancelled if an admitted caller leaves."""
+        try:
+            async with self._presence:
+                with self._held:
+                    yield
+        except TimeoutError:
+            if not self._presence.expired():
+                raise
+
+    def admit(self, caller: Caller) -> None:
+        if self._connection.closed:
+            self.break_off()
+        self._rooms.requests.take(caller.tenant, 1, self._held)
+        self.caller = self._held.enter_context(caller)
+        self._held.enter_context(self._connection.busy(lambda: self._presence.reschedule(0)))
+
+    # The service.
+
+    async def call(self, rpc: str, **fields: Any) -> Any:
+        return await self.service.call(rpc, getattr(pb, f"{rpc}Request")(**fields), self.caller)
+
+    def stream(self, rpc: str, request: Any) -> contextlib.aclosing[AsyncGenerator[Any]]:
+        return contextlib.aclosing(self.service.stream(rpc, request, self.caller))
+
+    # The request.
+
+    @property
+    def declared_bytes(self) -> int | None:
+        headers = self.request.headers
+        return None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+
+    async def make_room(self, size: int) -> None:
+        """Waits until the server can hold `size` more bytes for this request."""
+        rooms, tenant = self._rooms, self.caller.tenant
+        if not rooms.bytes.fits(tenant, size):
+            with contextlib.ExitStack() as waiting, contextlib.suppress(TimeoutError):
+                rooms.waiting.take(tenant, 1, waiting)
+                async with asyncio.timeout(STALL_SECONDS):
+                    await rooms.bytes.wait(tenant, size)
+        rooms.bytes.take(tenant, size, self._held)
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        if self.request.headers.get("content-encoding", "identity") != "identity":
+            raise Failure(415, "the body must not be compressed")
+        patience: float = STALL_SECONDS
+        while True:
+            asked = time.monotonic()
+            try:
+                async with asyncio.timeout(patience):
+                    message = await self.request.receive()
+            except TimeoutError:
+                raise bad_request("the body", f"did not go on within {STALL_SECONDS} s") from None
+            if message["type"] != "http.request":
+                raise Gone
+            if chunk := message["body"]:
+                yield chunk
+            if not message["more_body"]:
+                return
+            patience += len(chunk) / _LEAST_RATE - (time.monotonic() - asked)
+            patience = min(patience, STALL_SECONDS)
+
+    async def body(self) -> bytearray:
+        too_large = Failure(413, "the body is larger than 64 MiB")
+        if (room := self.declared_bytes or 0) > MOST_MESSAGE_BYTES:
+            raise too_large
+        await self.make_room(room)
+        body = bytearray()
+        async for chunk in self.chunks():
+            body += chunk
+            if len(body) > MOST_MESSAGE_BYTES:
+                raise too_large
+            if len(body) > room:  # with no wait, or such bodies could all wait for each other
+                self._rooms.bytes.take(self.caller.tenant, len(body) - room, self._held)
+                room = len(body)
+        return body
+
+    async def json(self) -> dict[str, Any]:
+        """No body is an empty object."""
+        return await self.parse(await self.body() or b"{}")
+
+    async def parse(self, body: bytes | bytearray) -> dict[str, Any]:
+        return await off_loop_if(len(body) > LARGE_BYTES, lambda: jsons.load(body))
+
+    # The response.
+
+    def prepare(
+        self, media_type: str, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """The head leaves with the first bytes. Until then, an error can have its own status."""
+        given = {**_HEADERS, **(headers or {}), "content-type": media_type}
+        encoded = [(name.encode(), text.encode()) for name, text in given.items()]
+        self._head = {"type": "http.response.start", "status": int(status), "headers": encoded}
+
+    def prepare_stream(self, media_type: str) -> None:
+        self.prepare(media_type, headers=UNBUFFERED)
+
+    async def reply(
+        self, value: Any, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.prepare(JSON, status, headers)
+        await self.write(() if status == 204 else jsons.pieces(value), last=True)
+
+    async def write_json(self, value: Any, *, before: bytes = b"", after: bytes = b"") -> None:
+        await self.write(itertools.chain([before], jsons.pieces(value), [after]))
+
+    async def write(self, pieces: Iterable[bytes], *, last: bool = False) -> None:
+        async with self._writing:
+            gathered = bytearray()
+            for piece in pieces:
+                if len(gathered) >= _WRITE_BYTES:
+                    await self._emit(gathered, last=False)
+                    gathered = bytearray()
+                    await asyncio.sleep(0)  # a fast reader would have the loop to itself
+                gathered += piece
+            await self._emit(gathered, last=last)
+
+    async def end(self) -> None:
+        await self.write((), last=True)
+
+    def break_off(self) -> NoReturn:
+        self._connection.reset()
+        raise Gone
+
+    @contextlib.asynccontextmanager
+    async def heartbeat(self, beat: bytes) -> AsyncIterator[None]:
+        """Meanwhile sends what readers skip, so that they and their proxies go on waiting."""
+
+        async def keep_beating() -> None:
+            with contextlib.suppress(Gone):
+                while True:
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
+                    await self.write([beat])
+
+        beating = asyncio.create_task(keep_beating())
+        try:
+            yield
+        finally:
+            beating.cancel()
+
+    async def _emit(self, data: bytearray, *, last: bool) -> None:
+        if not self.started:
+            if last and self._head["status"] != 204:
+                self._head["headers"].append((b"content-length", b"%d" % len(data)))
+            await self._pass_on(self._head)
+            self.started = True
+        if data or last:
+            body = bytes(data)
+            await self._pass_on({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def _pass_on(self, message: Message) -> None:
+        if self._connection.flow.write_paused:
+            try:
+                await asyncio.wait_for(self._connection.flow.drain(), STALL_SECONDS)
+            except TimeoutError:
+                self.break_off()
+        if self._connection.closed:
+            self.break_off()
+        await self._send(message)

@@ -1,0 +1,57 @@
+"""What a protocol gives the app: its routes, and the form of its errors."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from executor.engine.refusal import Refusal
+from executor.server import errors
+
+if TYPE_CHECKING:
+    from .exchange import Exchange
+
+
+class Failure(Exception):
+    """An error with the status that it has over HTTP."""
+
+    def __init__(self, status: int, message: str, reason: str = "BAD_REQUEST") -> None:
+        super().__init__(message)
+        self.status, self.message, self.reason = status, message, reason
+        self.headers: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, error: "Refusal | errors.LinkError | Failure") -> "Failure":
+        """Counts a refusal, for the metrics."""
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, errors.LinkError):
+            return cls(502, str(error), "")
+        errors.count(error)
+        failure = cls(error.reason.http_status, error.message, error.reason.name)
+        if error.reason.retry:
+            failure.headers["retry-after"] = "1"
+        return failure
+
+
+FAILURES = (Refusal, errors.LinkError, Failure)
+# Gives the status and the JSON of an error.
+Wording = Callable[[Failure], tuple[int, Any]]
+
+
+def own_wording(failure: Failure) -> tuple[int, Any]:
+    error = {"code": int(failure.status), "reason": failure.reason, "message": failure.message}
+    return failure.status, {"error": error}
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str  # with {name} for one segment, and {name:path} for the rest
+    handle: Callable[["Exchange"], Awaitable[None]]
+    wording: Wording = own_wording
+    # It needs no token: it tells nothing, or its path is a secret.
+    open: bool = False
+    # Its body need not be JSON.
+    raw: bool = False
+    # Its heartbeat is white space, which an error's JSON can follow.
+    fails_in_body: bool = False
