@@ -7,11 +7,17 @@ import os
 import resource
 import sys
 import time
+from typing import Any
 
 # The kernel leaves at least 128 MiB free below the stack.
 _STACK_BYTES = 120 << 20
 # Streams that the code has put over a standard stream's buffer, which they close when freed.
 _wrappers: set[object] = set()
+# The encoding and the handling of errors that the interpreter chose for each stream.
+_CODECS = {
+    name: (getattr(sys, name).encoding, getattr(sys, name).errors) for name in ("stdout", "stderr")
+}
+_buffered: dict[str, io.TextIOWrapper] = {}  # for a script
 
 
 def prepare() -> None:
@@ -21,7 +27,8 @@ def prepare() -> None:
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         log, (reader, writer) = os.dup(descriptor), os.pipe()
         os.dup2(writer, descriptor)
-        _open_stream(name, descriptor)
+        _buffered[name] = _new_stream(name, descriptor, buffered=True)
+        _use_stream(name, _new_stream(name, descriptor))
         os.dup2(log, descriptor)
         for spare in (log, reader, writer):
             os.close(spare)
@@ -41,11 +48,16 @@ def _grow_stack() -> None:
         resource.setrlimit(resource.RLIMIT_STACK, limits)
 
 
+def decode(encoded: str) -> dict[str, str]:
+    """From NUL-separated NAME=value pairs."""
+    return dict(pair.split("=", 1) for pair in encoded.split("\0")) if encoded else {}
+
+
 def apply(encoded: str) -> dict[str, str | None]:
-    """Sets NUL-separated NAME=value pairs, and returns the values that they replace."""
+    """Sets variables, and returns the values that they replace."""
     if not encoded:
         return {}
-    variables = dict(pair.split("=", 1) for pair in encoded.split("\0"))
+    variables = decode(encoded)
     earlier = {name: os.environ.get(name) for name in variables}
     update(dict(variables))
     return earlier
@@ -70,6 +82,20 @@ def update(variables: dict[str, str | None]) -> None:
             _resize_thread_pools(int(value))
 
 
+def open_stdin() -> None:
+    """A new object, since the last may hold unread input or have been closed by exit()."""
+    encoding, errors = _CODECS["stdout"]  # which Python gives to both
+    reader = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
+    _use_stream("stdin", reader)
+
+
+def buffer_output() -> None:
+    """As Python does when it writes to pipes."""
+    os.environ.pop("PYTHONUNBUFFERED", None)
+    for name, stream in _buffered.items():
+        _use_stream(name, stream)
+
+
 def reopen_if_closed(name: str, descriptor: int) -> None:
     stream = getattr(sys, name, None)
     try:
@@ -79,7 +105,7 @@ def reopen_if_closed(name: str, descriptor: int) -> None:
     except AttributeError:
         closed = stream is None
     if closed:
-        _open_stream(name, descriptor)
+        _use_stream(name, _new_stream(name, descriptor))
     elif stream is not getattr(sys, f"__{name}__") and _is_over(stream, name):
         _wrappers.add(stream)  # the next cell may start by wrapping the buffer again
 
@@ -88,13 +114,17 @@ def _is_over(stream: object, name: str) -> bool:
     return type(stream) is io.TextIOWrapper and getattr(stream, "name", None) == f"<{name}>"
 
 
-def _open_stream(name: str, descriptor: int) -> None:
-    """As Python opens it when told not to buffer."""
+def _new_stream(name: str, descriptor: int, *, buffered: bool = False) -> io.TextIOWrapper:
     raw = io.FileIO(descriptor, "w", closefd=False)
     raw.name = f"<{name}>"
-    errors = "surrogateescape" if name == "stdout" else "backslashreplace"
-    stream = io.TextIOWrapper(raw, "utf-8", errors, "\n", write_through=True)
+    binary: Any = io.BufferedWriter(raw) if buffered else raw
+    by_line = buffered and name == "stderr"
+    stream = io.TextIOWrapper(binary, *_CODECS[name], "\n", by_line, write_through=not buffered)
     stream.mode = "w"  # type: ignore[misc]
+    return stream
+
+
+def _use_stream(name: str, stream: io.TextIOWrapper) -> None:
     setattr(sys, name, stream)
     setattr(sys, f"__{name}__", stream)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import places
-from ..runners.python import plots
+from ..runners.python import imports, plots
 
 _WRITABLE = (places.WORKSPACE, places.WORKSPACE_ALIAS, places.HOME, "/tmp")
 # matplotlib's list of fonts, for programs that the code starts. By path.
@@ -19,6 +19,7 @@ _font_lists: dict[Path, bytes] = {}
 
 
 def load(libraries: list[str]) -> None:
+    recursion_limit = sys.getrecursionlimit()
     for name in libraries:
         # An operator's environment need not have them.
         with contextlib.suppress(ImportError):
@@ -29,6 +30,7 @@ def load(libraries: list[str]) -> None:
     if "matplotlib.pyplot" in sys.modules:
         _use_matplotlib(sys.modules["matplotlib.pyplot"])
     use_pandas()
+    sys.setrecursionlimit(recursion_limit)  # which some raise
     sys.path_hooks.insert(0, _find_afresh)
     sys.path_importer_cache.pop(places.WORKSPACE, None)
 
@@ -87,6 +89,26 @@ def _use_matplotlib(pyplot: Any) -> None:
     sys.modules["matplotlib.font_manager"]._get_font.cache_clear()
     for path in Path(sys.modules["matplotlib"].get_cachedir()).glob("fontlist-*.json"):
         _font_lists[path] = path.read_bytes()
+    imports.on_first_import.append(_read_plot_settings)
+
+
+def _read_plot_settings(imported: str) -> None:
+    """matplotlib looks for a `matplotlibrc` as it is imported, which the template has done."""
+    if imported not in ("matplotlib", "pylab", "seaborn", "pandas"):
+        return
+    if imported != "pandas":  # which imports it only to plot
+        imports.on_first_import.remove(_read_plot_settings)
+    if not (matplotlib := sys.modules.get("matplotlib")):
+        return
+    named = os.environ.get("MATPLOTLIBRC", "matplotlibrc")
+    settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    folder = os.environ.get("MPLCONFIGDIR") or f"{settings}/matplotlib"
+    paths = ("matplotlibrc", named, f"{named}/matplotlibrc", f"{folder}/matplotlibrc")
+    if path := next(filter(os.path.isfile, paths), None):
+        found = dict(dict.items(matplotlib.rc_params_from_file(path, use_default_template=False)))
+        found.pop("backend", None)  # MPLBACKEND comes first
+        matplotlib.rcParams.update(found)
+        matplotlib.rcParamsOrig.update(found)
 
 
 class _FreshFinder(importlib.machinery.FileFinder):

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -16,12 +17,13 @@ from ..protocol import frames, places
 from ..protocol.messages import Chunk, Claim, Commit, Done, OpenFile, Run, Warm
 from ..runners import bash
 from ..runners.python import cell, ending, failure, script
-from . import channel, environment, preload
+from . import channel, environment, preload, restart
 from .inbox import Inbox
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
 _SAVED = {1: places.TO_SERVER + 1, 2: places.TO_SERVER + 2}
 _EMPTY = places.TO_SERVER + 3
+_KEPT = [places.FROM_SERVER, places.TO_SERVER, *_SAVED.values(), _EMPTY]
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
 # Each runs code, and returns its exit code or raises.
 _RUNNERS: dict[str, Callable[[str], int]] = {
@@ -47,8 +49,24 @@ def serve(new_files: bool) -> NoReturn:
     if not new_files:  # the last worker's code may have shut itself out
         os.chmod(places.WORKSPACE, os.stat(places.WORKSPACE).st_mode | 0o700)
     os.chdir(places.WORKSPACE)
-    _take_orders()
-    os._exit(0)
+    _take_orders(has_run=False)
+
+
+def resume(held: int, stdin: int | None, earlier: dict[str, str | None]) -> NoReturn:
+    """Goes on in a new interpreter, with the order that `restart` has put in a file."""
+    _signal.signal(_signal.SIGINT, _ignore)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    for descriptor in _KEPT:
+        os.set_inheritable(descriptor, False)
+    with open(held, "rb") as file:
+        order = channel.take_up(file.read())
+    assert isinstance(order, Run)
+    environment.update(earlier)
+    preload.load([])
+    cell.prepare()
+    gc.freeze()
+    _execute(order, stdin)
+    _take_orders(has_run=True)
 
 
 def _warm_up(with_pandas: bool) -> None:
@@ -64,7 +82,7 @@ def _warm_up(with_pandas: bool) -> None:
     ending.finalize_objects()
 
 
-def _take_orders() -> None:
+def _take_orders(*, has_run: bool) -> NoReturn:
     inbox = Inbox()
     gc.freeze()  # so that the end of a program finalizes only the code's own objects
     for order in channel.orders():
@@ -72,6 +90,10 @@ def _take_orders() -> None:
             if not order.has_stdin:  # any that waits is of a call that was stopped before it ran
                 inbox.drop_stdin()
             stdin, inbox.stdin = inbox.stdin, None
+            if not has_run and restart.is_needed(order):
+                with contextlib.suppress(OSError):  # and the code is told that it is too late
+                    restart.start_anew(channel.order_id(), order, stdin, _KEPT)
+            has_run = True
             _execute(order, stdin)
         elif isinstance(order, OpenFile):
             inbox.open(order)
@@ -84,6 +106,7 @@ def _take_orders() -> None:
         elif isinstance(order, Warm):
             _warm_up(order.with_pandas)
     inbox.discard()
+    os._exit(0)
 
 
 def _execute(order: Run, stdin: int | None) -> None:
@@ -92,6 +115,11 @@ def _execute(order: Run, stdin: int | None) -> None:
     _attach_streams(stdin)
     earlier = environment.apply(order.env)
     in_script = order.runner == "script"
+    if order.env and order.runner in ("cell", "script"):
+        for name in restart.unmet(order):
+            os.write(2, f"{name} has no effect on Python, which has started already.\n".encode())
+    if in_script and not environment.decode(order.env).get("PYTHONUNBUFFERED"):
+        environment.buffer_output()
     if order.is_last:
         gc.freeze()  # the new stdin too, since finalizing it would copy some thirty pages
     exit_code = _interruptibly(functools.partial(_RUNNERS[order.runner], order.code), in_script)
@@ -137,9 +165,7 @@ def _attach_streams(stdin: int | None) -> None:
         os.close(stdin)
     os.set_inheritable(0, True)
     os.lseek(0, 0, os.SEEK_SET)
-    # A new object, since the last may hold unread input or have been closed by exit().
-    reader = open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False)  # noqa: SIM115
-    sys.stdin = sys.__stdin__ = reader  # type: ignore[misc]
+    environment.open_stdin()
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(_SAVED[descriptor], descriptor)
         environment.reopen_if_closed(name, descriptor)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import sitecustomize  # type: ignore[import-not-found]
 
 from ...runtime import environment
-from . import plots
+from . import escapes, imports, plots, viewers
 
 if TYPE_CHECKING:
     from .shell import Shell
@@ -46,19 +46,19 @@ def prepare() -> None:
     sitecustomize.when_imported("IPython", _start_shell)
     plots.connect(shell)
     sitecustomize.when_imported("pandas", _widen_tables)
+    sitecustomize.when_imported("pandas", _read_workbooks_fast)
+    viewers.connect(shell)
+    imports.install()
     sys.argv = [""]
-    sys.path[0] = ""
+    sys.path[:1] = [] if sys.flags.safe_path else [""]
 
 
 def shell() -> "Shell":
     if _shell is None:
-        path = sys.path
-        # The code's own `random.py` must not stand in for what IPython imports.
-        sys.path = [folder for folder in path if folder]
-        try:
-            import IPython  # noqa: F401
-        finally:
-            sys.path = path
+        recursion_limit = sys.getrecursionlimit()
+        import IPython  # noqa: F401
+
+        sys.setrecursionlimit(recursion_limit)  # which its completer raises
     assert _shell is not None
     return _shell
 
@@ -92,7 +92,9 @@ def remove_shell() -> None:
     if _shell:
         _shell.clear_instance()
     plots.disconnect()
+    viewers.disconnect()
     sitecustomize.forget(_widen_tables)
+    sitecustomize.forget(_read_workbooks_fast)
     for name in ("__IPYTHON__", "display", "get_ipython"):
         vars(builtins).pop(name, None)
     for name in ("ps1", "ps2", "ps3"):
@@ -101,19 +103,22 @@ def remove_shell() -> None:
     if pandas := sys.modules.get("pandas"):
         for option in _TABLE_OPTIONS:
             pandas.reset_option(option)
+        vars(pandas)["read_excel"] = pandas.io.excel.read_excel
 
 
 def unwrap(code: str) -> str:
     """Removes a byte order mark, and a Markdown fence around the whole text."""
     code = code.removeprefix("\ufeff")
+    escapes.refuse_if_all_comment(code)
     fenced = _FENCED.fullmatch(code.strip()) if "```" in code else None
     return fenced[2] if fenced else code
 
 
 def run(code: str) -> int:
-    parts = _compile(unwrap(code), f"<cell {next(_numbers)}>")
+    source = unwrap(code)
+    parts = _compile(source, f"<cell {next(_numbers)}>")
     if _shell:
-        _shell.exit_code = 0
+        _shell.start_cell(source)
     try:
         if (value := _evaluate(parts, "asyncio.run(" in code)) is not None:
             shell().show_value(value)
@@ -122,6 +127,9 @@ def run(code: str) -> int:
         with contextlib.suppress(Exception):
             plots.finish_cell()
         raise
+    finally:
+        if _shell:
+            _shell.end_cell()
     plots.finish_cell()
     return _shell.exit_code if _shell else 0
 
@@ -131,6 +139,7 @@ def _compile(source: str, name: str) -> list[CodeType]:
     global _flags
     source = source.replace("\r\n", "\n")
     tree = None
+    escapes.refuse_if_code_is_lost(source)
     # IPython's transformations are slow, so only code that needs them gets them.
     with contextlib.suppress(SyntaxError):
         tree = _parse(source, name)
@@ -147,10 +156,13 @@ def _compile(source: str, name: str) -> list[CodeType]:
         if isinstance(final, ast.Expr) and not _ends_in_semicolon(final, lines):
             body, last = body[:-1], [final.value]
         parts = []
+        shows_all = _shell and _shell.ast_node_interactivity == "all"
+        mode = "single" if shows_all else "exec"
         # asyncio.run must stay outside the loop that another statement's await needs.
         apart = "await" in source and "asyncio.run(" in source
         for group in filter(None, [[statement] for statement in body] if apart else [body]):
-            parts.append(compile(ast.Module(group, []), name, "exec", _flags, dont_inherit=True))
+            part = ast.Interactive(group) if shows_all else ast.Module(group, [])
+            parts.append(compile(part, name, mode, _flags, dont_inherit=True))
             _flags |= parts[-1].co_flags & _FUTURE
         for value in last:
             parts.append(compile(ast.Expression(value), name, "eval", _flags, dont_inherit=True))
@@ -204,3 +216,9 @@ _TABLE_OPTIONS = {"display.max_columns": 200, "display.expand_frame_repr": False
 def _widen_tables(pandas: Any) -> None:
     for option, value in _TABLE_OPTIONS.items():
         pandas.set_option(option, value)
+
+
+def _read_workbooks_fast(pandas: Any) -> None:
+    from . import workbooks
+
+    pandas.read_excel = workbooks.choosing_engine(pandas)

@@ -30,6 +30,10 @@ def report(error: BaseException, *, to_stderr: bool) -> int:
     # The exception's own methods may raise, and memory may have run out.
     with contextlib.suppress(BaseException):
         text = _format(error)
+        if isinstance(error, ModuleNotFoundError) and not to_stderr:
+            from . import substitutes
+
+            text += substitutes.advise(error.name or "")
     with contextlib.suppress(BaseException):
         message = str(error)
     channel.set_error(name, message, text or f"{name}\n")

@@ -15,6 +15,9 @@ _NEED_A_SCREEN = ("gtk", "ipympl", "macosx", "nbagg", "notebook", "qt", "tk", "w
 _shell: Callable[[], Any] | None = None
 # The picture last sent of each figure, during this cell.
 _sent: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+# The current figure at the last showing, and those that pyplot has made for want of one.
+_last_shown: Any = None
+_implicit: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def connect(shell: Callable[[], Any]) -> None:
@@ -52,8 +55,12 @@ def finish_cell() -> None:
         _sent.clear()
 
 
+def _is_blank(figure: Any) -> bool:
+    return not (figure.axes or figure.get_children()[1:])  # the first child is the background
+
+
 def render(figure: Any) -> bytes | None:
-    if not (figure.axes or figure.get_children()[1:]):  # the first child is the background
+    if _is_blank(figure):
         return None
     png = io.BytesIO()
     # Past level 3, compression costs more time than its last few bytes are worth.
@@ -84,9 +91,12 @@ def _draw_and_crop(figure: Any) -> Any:
 
 def _show_open_figures() -> None:
     """Closes them too, so that the next plot starts on a new figure."""
+    global _last_shown
     if _shell is None or not (helpers := sys.modules.get("matplotlib._pylab_helpers")):
         return
     failure = None
+    if (current := helpers.Gcf.get_active()) and not _is_blank(current.canvas.figure):
+        _last_shown = current.canvas.figure
     try:
         for number, manager in sorted(helpers.Gcf.figs.items()):
             try:
@@ -102,6 +112,15 @@ def _show_open_figures() -> None:
 
 
 def _adjust_figures(figures: Any) -> None:
+    savefig = figures.Figure.savefig
+
+    @functools.wraps(savefig)
+    def save_what_was_shown(figure: Any, *args: Any, **options: Any) -> Any:
+        if _last_shown is not None and figure in _implicit and _is_blank(figure):
+            figure = _last_shown
+        return savefig(figure, *args, **options)
+
+    figures.Figure.savefig = save_what_was_shown
     # Not through the figure's manager, which a closed figure no longer has.
     figures.Figure.show = lambda figure, warn=True: show(figure)
     if _shell:
@@ -109,7 +128,14 @@ def _adjust_figures(figures: Any) -> None:
 
 
 def _adjust_pyplot(pyplot: Any) -> None:
-    switch_backend = pyplot.switch_backend
+    switch_backend, gcf = pyplot.switch_backend, pyplot.gcf
+
+    @functools.wraps(gcf)
+    def current_figure() -> Any:
+        had_one, figure = pyplot.get_fignums(), gcf()
+        if not had_one:
+            _implicit.add(figure)
+        return figure
 
     @functools.wraps(pyplot.show)
     def show_all(*_: object, **__: object) -> None:
@@ -121,3 +147,4 @@ def _adjust_pyplot(pyplot: Any) -> None:
         switch_backend("agg" if needs_screen else newbackend)
 
     pyplot.show, pyplot.switch_backend = show_all, switch_without_screen
+    pyplot.gcf = current_figure

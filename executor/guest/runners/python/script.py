@@ -1,23 +1,30 @@
 """Runs code as `python main.py` would."""
 
 import builtins
+import contextlib
+import ctypes
+import functools
 import importlib.machinery
-import os
+import operator
+import signal
 import sys
 import types
+from collections.abc import Generator
 
 from ...protocol import places
 from . import cell
 
 _PATH = f"{places.WORKSPACE}/{places.SCRIPT_NAME}"
-# What every interpreter has loaded before it runs a script.
-_AT_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat"})
+_get_limit, _set_limit = sys.getrecursionlimit, sys.setrecursionlimit
+# The least limit that a plain script can set. Python 3.11 counts calls of built-ins too.
+_LEAST_LIMIT = 3 if sys.version_info < (3, 12) else 2
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+_set_handler = ctypes.CDLL(None).signal
 
 
 def run(_: str) -> int:
     """The server has put the code into the workspace."""
     cell.remove_shell()
-    _unload_shadowed_modules()
     main = types.ModuleType("__main__")
     vars(main).update(
         __file__=_PATH,
@@ -28,20 +35,68 @@ def run(_: str) -> int:
     )
     sys.modules["__main__"] = main
     sys.argv = [places.SCRIPT_NAME]
-    sys.path[0] = places.WORKSPACE
+    if not sys.flags.safe_path:
+        sys.path[0] = places.WORKSPACE
     # The request held text, so a coding line must not have it decoded a second time.
     with open(_PATH, "rb") as file:
         program = compile(file.read().decode("utf-8-sig"), _PATH, "exec", dont_inherit=True)
+    _set_handler(int(signal.SIGURG), _last_flush())
+    _discount_frames(eval(_least_limit.__code__) - _LEAST_LIMIT)  # as deep as the program
     exec(program, vars(main))
     return 0
 
 
-def _unload_shadowed_modules() -> None:
-    """A script's own `statistics.py` comes before a library that the template has loaded."""
-    for entry in os.listdir(places.WORKSPACE):
-        name = entry.removesuffix(".py")
-        if name not in sys.modules or name in _AT_START or name in sys.builtin_module_names:
-            continue
-        if name != entry or os.path.exists(f"{places.WORKSPACE}/{entry}/__init__.py"):
-            for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
-                del sys.modules[loaded]
+@functools.cache
+def _last_flush() -> object:
+    """Handles the SIGURG that the server sends just before it kills a program that will not stop.
+
+    Python's own handlers wait for C code to return. This one runs at once, which would be unsafe
+    in a process that had longer to live. It is not made in the template, since libffi may keep it
+    in shared memory.
+    """
+    flusher = _flush_at_each_send()
+    next(flusher)
+    return _Handler(flusher.send)
+
+
+def _flush_at_each_send() -> Generator[None, int, None]:
+    """An interrupt is still waiting to be raised. In a function it would be, before any `try`."""
+    while True:
+        try:
+            yield
+            _get_limit()  # which gives it the chance
+        except (KeyboardInterrupt, SystemExit, Exception):
+            pass
+        for stream in (sys.__stdout__, sys.__stderr__, sys.stdout):
+            with contextlib.suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+
+
+def _least_limit() -> int:
+    """Python refuses a limit below the present depth, and has no other way to tell it."""
+    usual, limit = _get_limit(), 1
+    while True:
+        try:
+            _set_limit(limit)
+        except RecursionError:
+            limit += 1
+        else:
+            _set_limit(usual)
+            return limit
+
+
+def _discount_frames(beneath: int) -> None:
+    """The worker's own frames must not count toward the script's recursion limit."""
+    stated = _get_limit()
+
+    def setrecursionlimit(limit: int, /) -> None:
+        nonlocal stated
+        limit = operator.index(limit)
+        _set_limit(limit + beneath if 0 < limit < (1 << 31) - beneath else limit)
+        stated = limit
+
+    def getrecursionlimit() -> int:
+        return stated
+
+    setrecursionlimit(stated)
+    vars(sys).update(setrecursionlimit=setrecursionlimit, getrecursionlimit=getrecursionlimit)

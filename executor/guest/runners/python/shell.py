@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.inputtransformer2 import classic_prompt, ipython_prompt
-from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 from traitlets.config import Config
 
 from ...runtime import channel
@@ -20,6 +20,7 @@ from . import failure, plots
 
 _BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _MOST_FORMS = 16
+_PLAIN = (int, str, bool)
 _PROMPT = re.compile(r"\s*(>>>|In \[\d+\]:)")
 _BARE_PIP = re.compile(r"\s*pip3? .*\s*")
 
@@ -47,10 +48,17 @@ class _Publisher(DisplayPublisher):
 
 
 class _Hook(DisplayHook):
-    """Serves the magics that run a cell of their own."""
+    """Gets values other than a cell's last: from mode "single", or a cell that a cell runs."""
 
     def __call__(self, result: object = None) -> None:
-        self.shell.show_value(result)  # type: ignore[union-attr]
+        if result is None:
+            return
+        shell: Any = self.shell
+        forms = {"text/plain": ""} if type(result) in _PLAIN else shell.forms_of(result)
+        if forms.keys() == {"text/plain"}:
+            sys.__displayhook__(result)  # as where IPython is not loaded
+        else:
+            _send(forms)
 
 
 class Shell(InteractiveShell):
@@ -87,6 +95,19 @@ class Shell(InteractiveShell):
         shell.to_python("!true")
         return shell
 
+    def start_cell(self, source: str) -> None:
+        """Extensions such as autoreload wait for these events."""
+        self.exit_code = 0
+        events: Any = self.events
+        if events.callbacks["pre_execute"] or events.callbacks["pre_run_cell"]:
+            events.trigger("pre_execute")
+            info: Any = ExecutionInfo
+            events.trigger("pre_run_cell", info(source, False, False, True, None))
+
+    def end_cell(self) -> None:
+        events: Any = self.events
+        events.trigger("post_execute")
+
     def show_value(self, value: object) -> None:
         """Sends the value of a cell's last expression."""
         if value is None:
@@ -94,7 +115,7 @@ class Shell(InteractiveShell):
         # Unless the code has a `_` of its own, such as gettext's.
         if self.user_ns.get("_", self.last_value) is self.last_value:
             self.user_ns["_"] = self.last_value = value
-        if type(value) in (int, str, bool):
+        if type(value) in _PLAIN:
             forms = {"text/plain": repr(value)}
         elif plots.is_figure(value):
             plots.show(value)

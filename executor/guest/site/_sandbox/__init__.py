@@ -1,0 +1,1 @@
+"""What `sitecustomize` does to libraries. Each module is loaded only with its library."""
