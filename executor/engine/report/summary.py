@@ -6,15 +6,17 @@ import signal
 from executor.engine.limits import seconds
 from executor.engine.refusal import size_text
 from executor.engine.run.job import Job
+from executor.guest.protocol.places import MOST_INODES
 from executor.guest.protocol.text import clip
 from executor.sandbox.workspace import Entry
 from executor.v1 import executor_pb2 as pb
 
+from . import shown, terminal, tracebacks
 from .outcome import Outcome
-from .output import Output, as_utf8
+from .output import Output
 
 MOST_BYTES = 32 << 10
-_MOST_LINES_OF_A_KIND = 20
+_MOST_FILES = 20
 _STATE_LOST = (
     "The interpreter {} replaced: variables, imports and background processes {}are gone."
     " Files are still there."
@@ -25,34 +27,102 @@ def write(
     response: pb.ExecuteResponse, job: Job, outcome: Outcome, changed: list[Entry], limit: int
 ) -> str:
     """Each part keeps both of its ends, so a flood of output hides no error."""
-    shown, images = _displays(outcome, limit)
-    notes = _some([f"Image shown: {kind}" for kind in images], len(images), "images")
-    files = [
-        f"File written: {repr(entry.path)[1:-1]} ({size_text(entry.size)})"
-        for entry in sorted(
-            heapq.nsmallest(_MOST_LINES_OF_A_KIND, changed, key=_least_hidden_first)
-        )
-    ]
-    notes += _some(files, len(changed), "files")
-    verdicts = _verdicts(response, job, outcome)
-    parts: list[bytes | Output] = [
-        outcome.stdout,
-        outcome.stderr,
-        shown,
-        outcome.result or b"",
+    streams = outcome.stdout.as_seen(), outcome.stderr.as_seen()
+    displays = shown.describe(outcome, limit) if outcome.displays else []
+    # A cell's figures are sent at its end, after its value is known.
+    figures: list[bytes] = []
+    while displays and displays[-1].is_image and displays[-1].place == _ends(streams):
+        figures.insert(0, displays.pop().text)
+    closing = [
+        _result(outcome),
         _traceback(response, job, outcome),
-        "".join(f"[{note}]\n" for note in notes).encode(),
-        "".join(f"[{note}]\n" for note in verdicts).encode(),
+        b"".join(figures) + _lines(_files(response, outcome, changed) if changed else []),
+        _lines(_verdicts(response, job, outcome)),
     ]
-    sizes = {n: len(part) if isinstance(part, bytes) else part.size for n, part in enumerate(parts)}
-    order = sorted(filter(sizes.get, sizes), key=sizes.__getitem__)
-    texts = {}
+    sizes = [*_ends(streams), sum(len(each.text) for each in displays), *map(len, closing)]
+    shares = _share_out(limit, sizes)
+    parts = [_transcript(streams, displays, shares[:3])]
+    parts += (_ended(clip(part, n)) for part, n in zip(closing, shares[3:], strict=True) if part)
+    return b"".join(parts).decode()
+
+
+def _ends(streams: tuple[Output, Output]) -> tuple[int, int]:
+    return streams[0].size, streams[1].size
+
+
+def _share_out(limit: int, sizes: list[int]) -> list[int]:
+    """Evenly, with what a short part leaves going to the longer ones. Each has room for an end."""
+    shares = [0] * len(sizes)
+    order = sorted((n for n, size in enumerate(sizes) if size), key=sizes.__getitem__)
     for index, number in enumerate(order):
-        part, share = parts[number], limit // (len(order) - index) - 1
-        text = clip(part, share) if isinstance(part, bytes) else part.text(share)[0]
-        texts[number] = text if text.endswith(b"\n") else text + b"\n"
-        limit -= len(texts[number])
-    return b"".join(texts[number] for number in sorted(texts)).decode()
+        # Bytes that are no UTF-8 grow as they are replaced, and so may want a little more.
+        shares[number] = min(limit // (len(order) - index) - 1, sizes[number] + 256)
+        limit -= shares[number] + 1
+    if order:
+        shares[order[-1]] += limit
+    return shares
+
+
+def _transcript(
+    streams: tuple[Output, Output], displays: list[shown.Shown], shares: list[int]
+) -> bytes:
+    """What was printed and displayed, in order. Between two displays, stdout is before stderr."""
+    places = [each.place for each in displays]
+    printed = [
+        stream.pieces(shares[n], [place[n] for place in places])
+        if stream.size
+        else [b""] * (len(places) + 1)
+        for n, stream in enumerate(streams)
+    ]
+    texts = _both_ends([each.text for each in displays], shares[2])
+    parts: list[bytes] = []
+    for out, err, text in zip(*printed, [*texts, b""], strict=True):
+        parts += terminal.plain(out), tracebacks.fold(terminal.plain(err)), terminal.plain(text)
+    # Line ends have been added, which the shares did not count.
+    return _ended(clip(b"".join(map(_ended, parts)), sum(shares) + sum(map(bool, shares)) - 1))
+
+
+def _both_ends(texts: list[bytes], limit: int) -> list[bytes]:
+    """Empties those in the middle, for the rest to fit."""
+    if sum(map(len, texts)) <= limit:
+        return texts
+    kept, room = [b""] * len(texts), limit - 64
+    for index in sorted(range(len(texts)), key=lambda n: min(n, len(texts) - 1 - n)):
+        kept[index] = clip(texts[index], room) if room > 128 else b""
+        room -= len(texts[index])
+    if left_out := kept.count(b""):
+        kept[kept.index(b"")] = b"[... %d displays left out ...]" % left_out
+    return kept
+
+
+def _ended(text: bytes) -> bytes:
+    return text + b"\n" if text and not text.endswith(b"\n") else text
+
+
+def _lines(notes: list[str]) -> bytes:
+    return "".join(f"[{note}]\n" for note in notes).encode()
+
+
+def _result(outcome: Outcome) -> bytes:
+    result, display = outcome.result or b"", outcome.value_display
+    if shown.is_opaque(result) and any(each is display for each in outcome.displays):
+        return b""  # the display says more
+    return terminal.plain(clip(result, MOST_BYTES))
+
+
+def _files(response: pb.ExecuteResponse, outcome: Outcome, changed: list[Entry]) -> list[str]:
+    returned = {file.path for file in response.files if file.HasField("content")}
+    fate = "It can still be downloaded." if outcome.in_session else "It is lost."
+    notes = [
+        f"File written: {repr(entry.path)[1:-1]} ({size_text(entry.size)})"
+        + ("" if entry.path in returned else f", but too large to return. {fate}")
+        for entry in sorted(heapq.nsmallest(_MOST_FILES, changed, key=_least_hidden_first))
+    ]
+    if (more := len(changed) - _MOST_FILES) > 0:
+        notes.append(f"And {more} more files.")
+        if left_out := len(changed) - len(returned):
+            notes.append(f"In all, {left_out} of the files were not returned, for lack of room.")
+    return notes
 
 
 def _least_hidden_first(entry: Entry) -> tuple[bool, int]:
@@ -60,42 +130,23 @@ def _least_hidden_first(entry: Entry) -> tuple[bool, int]:
     return "/." in f"/{entry.path}", entry.path.count("/")
 
 
-def _displays(outcome: Outcome, limit: int) -> tuple[bytes, list[str]]:
-    """The text of what display() showed, and the type of each image."""
-    texts, images = [], []
-    for display in outcome.displays:
-        if image := min((kind for kind in display.data if kind.startswith("image/")), default=""):
-            images.append(repr(image)[1:-1])
-            continue
-        plain = display.data.get("text/plain", b"")
-        if not plain or plain.startswith(b"<IPython."):  # which says nothing of the content
-            kinds = ("text/markdown", "text/latex", "application/json", "text/html")
-            other = plain or f"[Shown: {repr(', '.join(sorted(display.data)))[1:-1]}]".encode()
-            texts.append(next((display.data[k] for k in kinds if k in display.data), other))
-        elif display is not outcome.value_display:
-            texts.append(plain)
-    share = max(limit // max(len(texts), 1), 1 << 10)
-    return b"\n".join(clip(as_utf8(text), share) for text in texts), images
-
-
 def _traceback(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> bytes:
     if outcome.error is None:
         return b""
     # A script has printed its own.
     printed = job.runner == "script" and response.error.name in response.stderr[-MOST_BYTES:]
-    return b"" if printed else outcome.error[2]
-
-
-def _some(lines: list[str], count: int, what: str) -> list[str]:
-    more = count - _MOST_LINES_OF_A_KIND
-    return lines[:_MOST_LINES_OF_A_KIND] + ([f"And {more} more {what}."] if more > 0 else [])
+    return b"" if printed else tracebacks.fold(terminal.plain(outcome.error[2]))
 
 
 def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[str]:
     notes = [] if response.status == pb.STATUS_OK else [_ending(response, job.limits, outcome)]
     if outcome.displays_left_out:
         notes.append("Some displays were left out, as too many or too large for the response.")
-    if outcome.error and b"No space left" in outcome.error[1]:
+    if outcome.disk_usage[1] >= MOST_INODES:
+        notes.append(f"The limit of {MOST_INODES:,} files and folders has been reached.")
+    elif outcome.disk_usage[0] >= job.limits.disk_bytes or (
+        outcome.error and b"No space left" in outcome.error[1]
+    ):
         notes.append(f"The limit for files is {size_text(job.limits.disk_bytes)}.")
     if outcome.background_killed:
         limit = size_text(job.limits.memory_bytes)
