@@ -70,7 +70,10 @@ async def serve(settings: Settings) -> None:
             routed, engine.sessions.new_id = router.Router(engine, *replicas), replicas[0].new
             stack.push_async_callback(routed.peers.close)
         service = routed or engine
-        listener, addresses = await _open_listeners(stack, settings, engine, sizes, tokens, service)
+        secrets = replicas[0].secrets if replicas else []
+        listener, addresses = await _open_listeners(
+            stack, settings, engine, sizes, tokens, service, secrets
+        )
         stack.push_async_callback(engine.close)  # while its callers can still be answered
         if routed and settings.advertise:
             await routed.peers.check_tls(listener.address, settings.advertise)
@@ -95,6 +98,7 @@ async def _open_listeners(
     sizes: Sizing,
     tokens: Tokens,
     service: Service,
+    replica_secrets: list[bytes],
 ) -> tuple[Listener, dict[str, Address]]:
     """gRPC's listener, and the addresses of all. What is off is not even imported."""
     # Room for file transfers and health checks, and for refusals to carry their reason.
@@ -107,9 +111,11 @@ async def _open_listeners(
         from executor.server.http import app as http_app
         from executor.server.http import listener as http_listener
 
-        app = http_app.make(service, tokens, address)
+        app = http_app.make(
+            service, tokens, address, replica_secrets, lambda: bool(listener.healthy)
+        )
         addresses["http_address"] = await stack.enter_async_context(
-            http_listener.listen(address, app, access.load_https(settings), most_calls=most_calls)
+            http_listener.listen(address, app, access.load_https(settings))
         )
     if address := settings.metrics_listen:
         from executor.server.telemetry import listener as metrics_listener

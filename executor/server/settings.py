@@ -46,7 +46,7 @@ class Settings(BaseModel):
     socket_mode: Annotated[str, Field(pattern="^0?[0-7]{3}$")] = "600"
     """Who may connect to a Unix socket, in octal."""
     http_listen: HostAndPort | None = None
-    """Also serve POST /v1/execute at HOST:PORT. Needs the http extra."""
+    """Also serve the HTTP API and other products' protocols at HOST:PORT. Needs the http extra."""
     metrics_listen: HostAndPort | None = None
     """Serve Prometheus metrics and /healthz at HOST:PORT, with no token and no TLS."""
 

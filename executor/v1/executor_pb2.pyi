@@ -1730,6 +1730,7 @@ class UploadFileRequest(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     EXECUTABLE_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Read from the first message."""
     path: builtins.str
@@ -1737,10 +1738,11 @@ class UploadFileRequest(google.protobuf.message.Message):
     chunk: builtins.bytes
     size_bytes: builtins.int
     """Read from the first message. The file is written only if exactly this many
-    bytes arrive.
+    bytes arrive. With -1 the size is open, and a message with `last` ends it.
     """
     executable: builtins.bool
     """Read from the first message. See File.executable."""
+    last: builtins.bool
     def __init__(
         self,
         *,
@@ -1749,9 +1751,10 @@ class UploadFileRequest(google.protobuf.message.Message):
         chunk: builtins.bytes = ...,
         size_bytes: builtins.int = ...,
         executable: builtins.bool | None = ...,
+        last: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_executable", b"_executable", "executable", b"executable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_executable", b"_executable", "chunk", b"chunk", "executable", b"executable", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_executable", b"_executable", "chunk", b"chunk", "executable", b"executable", "last", b"last", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_executable", b"_executable"]) -> typing.Literal["executable"] | None: ...
 
 global___UploadFileRequest = UploadFileRequest

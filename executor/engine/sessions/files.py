@@ -6,7 +6,7 @@ import contextlib
 import heapq
 import os
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import BinaryIO
 
 from executor.api.paths import as_typed
@@ -27,6 +27,7 @@ from executor.v1 import executor_pb2 as pb
 
 from .session import Session
 
+OPEN_SIZE = -1
 _DOWNLOAD_CHUNK_BYTES = 1 << 20
 _PAGE_FILES = 1000
 # For the worker that writes, so that an upload does not get the session's own killed.
@@ -41,13 +42,23 @@ async def upload(
 ) -> pb.File:
     """A second worker writes the file, so that it neither waits for running code nor trusts it."""
     path, size = check_path("path", as_typed(first.path)), first.size_bytes
-    if size < 0:
+    if size < OPEN_SIZE:
         raise bad_request("size_bytes", f"must not be negative, but is {size}")
     async with session.use() as live, session.upload_turns:
+
+        def check_room(more: int) -> None:
+            _check_room(live.sandbox, more)
+            scheduler.check_memory(session.tenant, more)
+
+        def on_chunk(more: int) -> None:
+            nonlocal size
+            if first.size_bytes == OPEN_SIZE:
+                check_room(more)
+                size += more
+
         with session.making("cannot write the file"):
-            _check_room(live.sandbox, size)
-            scheduler.check_memory(session.tenant, size)
-            saved = await _write(live.sandbox, _orders(path, first, rest))
+            check_room(size := max(size, 0))
+            saved = await _write(live.sandbox, _orders(path, first, rest, on_chunk))
         if not session.goes_on:
             raise no_session()
         writing.check(saved, "path", [path])
@@ -119,21 +130,27 @@ def _check_room(sandbox: Sandbox, size: int) -> None:
 
 
 async def _orders(
-    path: str, first: pb.UploadFileRequest, rest: AsyncIterator[pb.UploadFileRequest]
+    path: str,
+    first: pb.UploadFileRequest,
+    rest: AsyncIterator[pb.UploadFileRequest],
+    on_chunk: Callable[[int], None],
 ) -> AsyncIterator[Message]:
     yield writing.opening(path, first)
     message: pb.UploadFileRequest | None = first
     # A cancelled upload ends as a complete one does, so only the count tells them apart.
-    arrived = 0
+    arrived, size = 0, first.size_bytes
     while message is not None:
         arrived += len(chunk := message.chunk)
-        if arrived > first.size_bytes:
+        if arrived > size != OPEN_SIZE:
             break
+        on_chunk(len(chunk))
         for order in writing.chunks(chunk):
             yield order
+        if message.last and size == OPEN_SIZE:
+            size = arrived
         message = await anext(rest, None)
-    if arrived != first.size_bytes:
-        raise bad_request("size_bytes", f"is {first.size_bytes}, but {arrived} bytes arrived")
+    if arrived != size:
+        raise bad_request("size_bytes", f"is {size}, but {arrived} bytes arrived")
     yield Commit(keep=True)
 
 

@@ -24,8 +24,8 @@ class SessionIds:
             lines = secret_file.read_bytes().splitlines()
         except OSError as error:
             raise HostError(f"Cannot read {secret_file}: {error.strerror}.") from None
-        self._secrets = [line.strip() for line in lines if line.strip()]
-        if min(map(len, self._secrets), default=0) < _LEAST_SECRET_BYTES:
+        self.secrets = [line.strip() for line in lines if line.strip()]
+        if min(map(len, self.secrets), default=0) < _LEAST_SECRET_BYTES:
             raise HostError(
                 f"--replica-secret-file {secret_file} needs at least {_LEAST_SECRET_BYTES}"
                 " characters on each line. Make it with `openssl rand -hex 32`."
@@ -33,12 +33,12 @@ class SessionIds:
 
     def new(self) -> str:
         text = f"{secrets.token_hex(16)}_{self.address.encode().hex()}"
-        return f"{text}_{_sign(text, self._secrets[0])}"
+        return f"{text}_{_sign(text, self.secrets[0])}"
 
     def other_owner(self, session_id: str) -> str | None:
         """The address of the replica that made this id, unless this one or none did."""
         match = _ID.fullmatch(session_id)
-        if match and any(hmac.compare_digest(match[3], _sign(match[1], s)) for s in self._secrets):
+        if match and any(hmac.compare_digest(match[3], _sign(match[1], s)) for s in self.secrets):
             address = bytes.fromhex(match[2]).decode()
             return None if address == self.address else address
         return None
