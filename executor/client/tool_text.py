@@ -14,6 +14,7 @@ Arguments = str | Mapping[str, Any]
 
 CODE_DESCRIPTION = "The Python code to run."
 NO_OUTPUT = "[The code ran and showed nothing. Print what you need to see.]"
+NOT_STARTED = "[Interrupted before it started. Nothing ran.]"
 SANDBOX_LOST = "[The sandbox failed during this call. Its code may have run, and is not run again.]"
 
 # An environment's full list is mostly its libraries' own dependencies, which would cost tokens in
@@ -35,7 +36,7 @@ class Reply:
     text: str
     """For the model. Never empty."""
     result: Result | None
-    """For the application. None if the call was refused, or its sandbox failed."""
+    """For the application. None if the call was refused or never sent, or its sandbox failed."""
 
 
 def parameters() -> dict[str, Any]:

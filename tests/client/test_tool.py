@@ -18,8 +18,10 @@ from executor import (
     Client,
     CodeTool,
     Limits,
+    Output,
     RemoteFileNotFoundError,
     SessionNotFoundError,
+    Started,
 )
 from tests.support import start_server, wait_until
 
@@ -213,8 +215,9 @@ def test_code_whose_sandbox_failed_is_not_run_again(make_tool):
             with suppress(psutil.NoSuchProcess):
                 jail.kill()
         assert "not run again" in reply.result().text
-        assert "are gone" in reply.result().text
-        assert run(tool, "import os; os.listdir()").text == "['a.txt']\n"
+        after = run(tool, "import os; 'a.txt' in os.listdir()")
+        assert after.result.result == "True"
+        assert "are gone" in reply.result().text + after.text or after.result.rolled_back
         tool.close()
 
 
@@ -230,6 +233,88 @@ def test_closing_ends_the_session_and_its_running_code(make_tool, client):
         client.attach(session.id)
     with pytest.raises(RuntimeError, match="closed"):
         run(tool, "1")
+
+
+def test_an_interrupt_stops_the_running_call_and_those_that_wait(make_tool, client):
+    tool = make_tool()
+    tool.interrupt()  # With nothing to stop, it does not reach the next call.
+    run(tool, "x = 1")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, tool, BUSY)
+        wait_until_busy(client.attach(tool.session_id))
+        waiting = pool.submit(run, tool, "x = 2")
+        wait_until(lambda: len(tool._calls) == 2)
+        tool.interrupt()
+        assert running.result().result.status == "interrupted"
+        assert "Nothing ran" in waiting.result().text
+    assert run(tool, "x").text == "1\n"
+
+
+def test_an_interrupt_that_overtakes_its_call_still_stops_it(client, monkeypatch):
+    with CodeTool(client) as tool:
+        send = tool._execute
+        monkeypatch.setattr(tool, "_execute", lambda *call: tool.interrupt() or send(*call))
+        assert run(tool, BUSY).result.status == "interrupted"
+
+
+def test_events_come_while_the_code_runs(make_tool):
+    events = []
+    tool = make_tool(on_event=events.append)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(run, tool, f"print('early', end='', flush=True); {BUSY}")
+        wait_until(lambda: Output("stdout", "early") in events)
+        tool.interrupt()
+        assert reply.result().result is events[-1]
+    assert isinstance(events[0], Started)
+
+
+def test_an_async_listener_is_awaited_and_its_failure_stops_the_code(server):
+    async def send(event):
+        await asyncio.sleep(0)
+        if isinstance(event, Output):
+            raise BrokenPipeError
+
+    async def main():
+        async with (
+            AsyncClient(server.address) as client,
+            AsyncCodeTool(client, on_event=send) as tool,
+        ):
+            with pytest.raises(BrokenPipeError):
+                await tool.function(f"x = 7; print(flush=True); {BUSY}")
+            return await tool.function("x")
+
+    assert asyncio.run(main()) == "7\n"
+
+
+def test_a_kept_conversation_is_taken_up_and_left_open(make_tool, client):
+    first = make_tool(keep=True, files={"a.txt": b"A"}, limits=Limits(memory_bytes=300 << 20))
+    assert first.session_id is None
+    run(first, "x = 6; open('a.txt', 'w').write('edited')")
+    first.close()
+
+    files, limits = {"a.txt": b"A", "b.txt": b"B"}, Limits(timeout=9)
+    second = make_tool(session_id=first.session_id, files=files, limits=limits, env={"N": "7"})
+    assert "300 MiB of memory" in second.description and "9 s" in second.description
+    code = "import os; x * int(os.environ['N']), open('a.txt').read(), open('b.txt').read()"
+    assert run(second, code).text == "(42, 'edited', 'B')\n"
+    with client.attach(first.session_id) as session, ThreadPoolExecutor() as pool:
+        reply = pool.submit(run, second, BUSY)
+        wait_until_busy(session)
+        second.close()
+        assert reply.result().result.status == "interrupted"
+        assert session.run("x").result == "6"
+
+
+def test_taking_up_an_ended_session_starts_another_and_says_so(make_tool, client):
+    with client.session() as ended:
+        pass
+    tool = make_tool(session_id=ended.id, files={"a.txt": b"A"})
+    text = run(tool, "open('a.txt').read()").text
+    assert "are gone" in text and text.endswith("'A'\n")
+    tool.close()
+    client.attach(tool.session_id).close()
+    with pytest.raises(BadRequestError, match="empty"):
+        make_tool(session_id="")
 
 
 def test_parallel_tasks_run_in_order(server):

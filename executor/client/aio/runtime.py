@@ -1,7 +1,9 @@
 """What only asyncio needs. sync/runtime.py has the same names for threads."""
 
 import asyncio
+import contextlib
 import functools
+import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
@@ -18,11 +20,13 @@ if TYPE_CHECKING:
     from executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Closable = TypeVar("Closable", bound=AbstractAsyncContextManager[Any, None])
 
 Cancellation = asyncio.CancelledError
 ChannelClosedError = grpc.aio.UsageError
 FairLock = asyncio.Lock
+closing = contextlib.aclosing
 in_thread = asyncio.to_thread
 sleep = asyncio.sleep
 
@@ -114,6 +118,12 @@ def enterable(
         return Opening(lambda: function(*arguments, **options))
 
     return call
+
+
+async def call_back(callback: Callable[[T], object], value: T) -> None:
+    """The application's callback may be a `def` or an `async def`."""
+    if inspect.isawaitable(outcome := callback(value)):
+        await outcome
 
 
 def from_constructor(action: Callable[[], object]) -> None:

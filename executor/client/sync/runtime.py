@@ -1,5 +1,6 @@
 """What only threads need. aio/runtime.py has the same names for asyncio."""
 
+import contextlib
 import threading
 import time
 import weakref
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 Cancellation = BaseException  # KeyboardInterrupt, or whatever else a signal's handler raises.
 ChannelClosedError = ValueError
+closing = contextlib.closing
 sleep = time.sleep
 
 
@@ -92,6 +94,10 @@ def in_thread(function: Callable[P, T], *arguments: P.args, **options: P.kwargs)
 
 def enterable(function: T) -> T:
     return function
+
+
+def call_back(callback: Callable[[T], object], value: T) -> None:
+    callback(value)
 
 
 def from_constructor(action: Callable[[], object]) -> None:

@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, TypeVar
 
 from executor.client import tool_text
@@ -13,7 +13,9 @@ from executor.client.errors import (
     RemoteFileNotFoundError,
     SandboxLostError,
     SessionNotFoundError,
+    SnapshotDamagedError,
 )
+from executor.client.events import Event
 from executor.client.files.file import (
     File,
     Files,
@@ -24,12 +26,23 @@ from executor.client.files.file import (
     stored_path,
 )
 from executor.client.limits import Limits
+from executor.client.request import RunOptions, execute_request, interrupt_request
 from executor.client.result import Result
 from executor.client.sync import runtime
 from executor.client.sync.client import Client, Session
 from executor.client.tool_text import Arguments, Reply
+from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Call:
+    """One of the model's calls, from its arrival until its reply."""
+
+    interrupted: bool = False
+    request: pb.ExecuteRequest | None = None
+    """Set just before it is sent."""
 
 
 @dataclass(eq=False, repr=False)
@@ -49,13 +62,27 @@ class CodeTool:
     """Input files, as for `run`. A copy stays in memory, to restore a lost session."""
     on_result: Callable[[Result], object] | None = None
     """Gets each full result, with its plots and files."""
+    on_event: Callable[[Event], object] | None = None
+    """Gets each event of a call as it happens, as `stream` yields them."""
     limits: Limits | None = None
     idle_timeout: float | None = None
     env: Mapping[str, str] | None = None
+    labels: Mapping[str, str] | None = None
+    session_id: str | None = None
+    """A session to take up. Afterwards, the one in use: it changes when a session starts."""
+    keep: bool | None = None
+    """Whether closing leaves the session open. By default it does if `session_id` is given."""
 
     def __post_init__(self) -> None:
+        if self.session_id == "":
+            raise BadRequestError("session_id is empty")
+        if self.keep is None:
+            self.keep = self.session_id is not None
         self._inputs = {stored_path(p): read(source, p) for p, source in named_sources(self.files)}
         self._session: Session | None = None
+        self._to_take_up = self.session_id
+        self._each_call = RunOptions()
+        self._calls: set[_Call] = set()
         self._lock = runtime.FairLock()
         self._sandbox_text = ""
         self._loss_unreported = False
@@ -99,12 +126,30 @@ class CodeTool:
             code = tool_text.read_code(arguments)
         except BadRequestError as error:
             return Reply(tool_text.refusal(error), None)
-        with self._lock:
-            reply = self._run(code)
-            if not self._loss_unreported:
-                return reply
-            self._loss_unreported = False
-            return Reply(f"{tool_text.session_lost(self._inputs)}\n{reply.text}", reply.result)
+        self._calls.add(call := _Call())
+        try:
+            with self._lock:
+                reply = self._run(code, call)
+                if not self._loss_unreported:
+                    return reply
+                self._loss_unreported = False
+                return Reply(f"{tool_text.session_lost(self._inputs)}\n{reply.text}", reply.result)
+        finally:
+            self._calls.remove(call)
+
+    def interrupt(self) -> None:
+        """Stop the running call and those that wait, and keep the variables.
+
+        Each returns a reply that says so. Calls that arrive later run as usual.
+        """
+        calls = self._calls.copy()
+        for call in calls:
+            call.interrupted = True
+        for call in calls:
+            # By its id, which also stops one that is still on its way, and never a later one.
+            if call.request:
+                with suppress(SessionNotFoundError):
+                    self.client._clean_up("InterruptSession", interrupt_request(call.request))
 
     def upload(self, source: Source, path: str | None = None) -> File:
         """Add an input file. Tell the model about it in your next message."""
@@ -128,9 +173,14 @@ class CodeTool:
                 raise SessionNotFoundError(message) from None
 
     def close(self) -> None:
-        """End the session, and any code that is running in it."""
+        """Stop any code that is running, and end the session unless it is to be kept."""
         self._closed = True
-        self._drop_session()
+        session, self._session = self._session, None
+        with suppress(ExecutorError):  # One that is out of reach expires by itself.
+            if self.keep:
+                self.interrupt()
+            elif session:
+                session.close()
 
     def __enter__(self) -> Self:
         self._fetch_description()
@@ -141,31 +191,75 @@ class CodeTool:
 
     def _fetch_description(self) -> None:
         if not self._sandbox_text:
+            self._take_up()
             self._sandbox_text = tool_text.describe(self.client.info(), self.limits)
 
-    def _run(self, code: str) -> Reply:
+    def _run(self, code: str, call: _Call) -> Reply:
         session = self._live_session()
         try:
-            result = session.run(code)
+            call.request = execute_request(code, self._each_call, session.id)
+            if call.interrupted:
+                return Reply(tool_text.NOT_STARTED, None)
+            result = self._execute(call.request)
         except BadRequestError as error:
             return Reply(tool_text.refusal(error), None)
+        except SnapshotDamagedError as error:
+            self._note_loss()
+            return Reply(tool_text.refusal(error), None)
         except (SandboxLostError, SessionNotFoundError):
-            self._drop_session()
+            # It may yet come back from the store. If there is no telling, the next call asks.
+            with suppress(ExecutorError):
+                if not session._exists():
+                    self._note_loss()
             return Reply(tool_text.SANDBOX_LOST, None)
         if self.on_result:
-            self.on_result(result)
+            runtime.call_back(self.on_result, result)
         return Reply(result.code_output or tool_text.NO_OUTPUT, result)
+
+    def _execute(self, request: pb.ExecuteRequest) -> Result:
+        if not self.on_event:
+            return self.client._run(request)
+        with runtime.closing(self.client._stream(request)) as events:
+            for event in events:
+                runtime.call_back(self.on_event, event)
+        assert isinstance(event, Result), "a stream ends with its result"
+        return event
+
+    def _take_up(self) -> None:
+        """Go on in the session that was named, if it is still there."""
+        if self._to_take_up is None:
+            return
+        try:
+            session = self.client.attach(self._to_take_up)
+            # Only those that it lacks, since the code may have changed the others.
+            present = {file.path for file in session.list_files()} if self._inputs else ()
+            for path, file in self._inputs.items():
+                if path not in present:
+                    session.upload(file)
+        except (SessionNotFoundError, SnapshotDamagedError):
+            self._note_loss()
+        else:
+            # The sandbox's own limits were settled when it started. A call can still set the rest.
+            asked = self.limits or Limits()
+            chosen = {
+                n: v for n in ("timeout", "cpu_time", "output_bytes") if (v := getattr(asked, n))
+            }
+            self._each_call |= RunOptions(limits=Limits(**chosen), env=self.env)
+            self._session, self.limits = session, replace(session.limits, **chosen)
+        self._to_take_up = None
 
     def _live_session(self) -> Session:
         """The session, or a new one with the input files if that has ended."""
+        self._check_open()
+        self._take_up()
         if session := self._session:
             # Asked beforehand: once code is sent, a missing session may have died running it.
-            if session._exists():
-                return session
-            self._session, self._loss_unreported = None, True
-        self._check_open()
+            with suppress(SnapshotDamagedError):
+                if session._exists():
+                    return session
+            self._note_loss()
         session = self.client.session(
-            limits=self.limits, idle_timeout=self.idle_timeout, env=self.env
+            limits=self.limits, idle_timeout=self.idle_timeout, env=self.env, labels=self.labels
         )
         try:
             for file in self._inputs.values():
@@ -174,14 +268,11 @@ class CodeTool:
         except BaseException:
             session.__exit__()
             raise
-        self._session = session
+        self._session, self.session_id = session, session.id
         return session
 
-    def _drop_session(self) -> None:
-        session, self._session, self._loss_unreported = self._session, None, True
-        if session:
-            with suppress(ExecutorError):  # One that is out of reach expires by itself.
-                session.close()
+    def _note_loss(self) -> None:
+        self._session, self._loss_unreported = None, True
 
     def _check_open(self) -> None:
         if self._closed:

@@ -48,10 +48,12 @@ _END_SESSION = types.Tool(
 )
 
 
-async def serve_stdio(client: AsyncClient, options: Options) -> None:
-    """Serve until stdin closes."""
+async def serve_stdio(client: AsyncClient, options: Options, session_id: str | None = None) -> None:
+    """Serve until stdin closes. A named session is left open."""
+    if session_id:
+        await client.attach(session_id)  # A wrong id fails now, where its user can see it.
     calls = _CALLS + ([tools.ImportFile, tools.ExportFile] if options.folder else [])
-    async with AsyncCodeTool(client) as tool:
+    async with AsyncCodeTool(client, session_id=session_id or None) as tool:
 
         async def handle(_context: Context, name: str, arguments: dict[str, Any]) -> Content:
             return await _parse(calls, name, arguments).answer(tool, options)
