@@ -1,0 +1,230 @@
+"""Cases to grade a program on, and the report on them, for both clients."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self, TypedDict
+
+from executor.client.errors import BadRequestError
+from executor.client.files.file import Files
+from executor.client.limits import Limits, seconds
+from executor.client.request import MAX_MESSAGE_BYTES, execute_request
+from executor.v1 import executor_pb2 as pb
+
+MOST_CASES = 10_000
+# Cases go in as few calls as keep each this small. A larger case goes alone.
+_CALL_BYTES = 16 << 20
+
+
+class Verdict(enum.StrEnum):
+    ACCEPTED = "accepted"
+    WRONG_ANSWER = "wrong_answer"
+    COMPILE_ERROR = "compile_error"
+    OUTPUT_LIMIT = "output_limit"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIME_LIMIT = "time_limit"
+    CPU_LIMIT = "cpu_limit"
+    MEMORY_LIMIT = "memory_limit"
+    CHECKER_ERROR = "checker_error"
+    SKIPPED = "skipped"
+    """Not run, since an earlier case failed and `stop_at_failure` was set."""
+    UNKNOWN = "unknown"
+    """One that only a newer server knows."""
+
+
+_VERDICTS = {getattr(pb, f"VERDICT_{verdict.name}", None): verdict for verdict in Verdict}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """An input with its answer, or a test. A `Path` is read when its turn to be sent comes."""
+
+    stdin: str | bytes | Path = b""
+    expected: str | bytes | Path | None = None
+    test: str | None = None
+    """For Python: code that raises if the program is wrong, and that the program cannot reach."""
+    unprotected: bool = False
+    """Run `test` in the program's own process, where the program can cheat."""
+    name: str = ""
+    """For the report. It is not sent."""
+
+
+@dataclass(frozen=True)
+class Checker:
+    """A program that judges each output. docs/grading.md says how it is called."""
+
+    code: str
+    language: str = "python"
+    files: Files | None = None
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    index: int
+    name: str
+    verdict: Verdict
+    cpu_time: float = 0
+    wall_time: float = 0
+    peak_memory_bytes: int = 0
+    exit_code: int = 0
+    ran_to_end: bool = False
+    """Whether the case's test reached its last line."""
+    message: str = ""
+    """Why it failed. It may quote the answer or the test, so think before showing it to a model."""
+    stdout: str = field(default="", repr=False)
+    """Only of a failure, and at most 2 KiB."""
+    stderr: str = field(default="", repr=False)
+
+    @classmethod
+    def from_proto(cls, message: pb.CaseResult, index: int, name: str) -> Self:
+        used = message.usage
+        return cls(
+            index,
+            name,
+            _VERDICTS.get(message.verdict, Verdict.UNKNOWN),
+            seconds(used.cpu_time),
+            seconds(used.wall_time),
+            used.peak_memory_bytes,
+            message.exit_code,
+            message.ran_to_end,
+            message.message,
+            message.stdout,
+            message.stderr,
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    """That of the first case that failed, if one did."""
+    compile_output: str
+    cases: list[CaseResult] = field(repr=False)
+    """One for each case, in their order."""
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is Verdict.ACCEPTED
+
+
+class GradeOptions(TypedDict, total=False):
+    """The keyword options of `grade`."""
+
+    language: str
+    limits: Limits | None
+    """For each case."""
+    compile_limits: Limits | None
+    """For the compiler, the checker and tests."""
+    files: Files | None
+    env: Mapping[str, str] | None
+    exact: bool
+    """Compare byte for byte but for line ends, and not token by token."""
+    tolerance: float | None
+    """By how much numbers may differ, absolutely or relatively."""
+    ignore_case: bool
+    checker: Checker | None
+    stop_at_failure: bool
+    on_case: Callable[[CaseResult], object] | None
+    """Called with each result as it arrives."""
+
+
+class Grader:
+    """Makes the requests of one grading, and gathers what they answer."""
+
+    def __init__(self, code: str, cases: Iterable[Case], options: GradeOptions) -> None:
+        if unknown := options.keys() - GradeOptions.__optional_keys__:
+            known = ", ".join(GradeOptions.__annotations__)
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+        self._cases, self._on_case = list(cases), options.get("on_case")
+        if not 0 < (count := len(self._cases)) <= MOST_CASES:
+            raise BadRequestError(f"cases holds {count}, and must hold 1 to {MOST_CASES}")
+        self._common = _without_cases(code, options)
+        room = MAX_MESSAGE_BYTES - self._common.ByteSize() - 64
+        for index, case in enumerate(self._cases):
+            if not case.test and case.expected is None and not options.get("checker"):
+                raise BadRequestError(f"cases[{index}] needs expected or a test")
+            if case.test and case.expected is not None:
+                raise BadRequestError(f"cases[{index}] has both expected and a test")
+            if sum(map(_size, (case.stdin, case.expected, case.test))) > room:
+                most = MAX_MESSAGE_BYTES >> 20
+                raise BadRequestError(f"cases[{index}] passes {most} MiB, with the code and files")
+        self._results: dict[int, CaseResult] = {}
+        self._first = 0  # of the cases in the latest request
+        self._compile_output, self._not_run = "", Verdict.SKIPPED
+        self._over = False
+
+    def requests(self) -> Iterator[pb.GradeRequest]:
+        """Ask for the next once the last has been answered."""
+        while self._first < len(self._cases) and not self._over:
+            request, size = pb.GradeRequest(), self._common.ByteSize()
+            request.CopyFrom(self._common)
+            for case in self._cases[self._first :]:
+                size += sum(map(_size, (case.stdin, case.expected, case.test))) + 32
+                if request.cases and size > _CALL_BYTES:
+                    break
+                request.cases.add(
+                    stdin=_content(case.stdin),
+                    expected=_content(case.expected),
+                    test=case.test,
+                    unprotected=case.unprotected,
+                )
+            yield request
+            self._first += len(request.cases)
+
+    def read(self, response: pb.GradeResponse) -> None:
+        self._compile_output = response.compilation.output or self._compile_output
+        for message in response.results.cases:
+            if (index := self._first + message.index) not in self._results:  # or it was repeated
+                result = CaseResult.from_proto(message, index, self._cases[index].name)
+                self._results[index] = result
+                self._over |= self._common.stop_at_failure and result.verdict != Verdict.ACCEPTED
+                if self._on_case:
+                    self._on_case(result)
+        if response.done.verdict == pb.VERDICT_COMPILE_ERROR:
+            self._over, self._not_run = True, Verdict.COMPILE_ERROR
+
+    def report(self) -> Report:
+        results = [
+            self._results.get(index) or CaseResult(index, case.name, self._not_run)
+            for index, case in enumerate(self._cases)
+        ]
+        failures = (each.verdict for each in results if each.verdict is not Verdict.ACCEPTED)
+        return Report(next(failures, Verdict.ACCEPTED), self._compile_output, results)
+
+
+def _without_cases(code: str, options: GradeOptions) -> pb.GradeRequest:
+    plain = execute_request(code, {"files": options.get("files"), "env": options.get("env")})
+    limits, compile_limits = options.get("limits"), options.get("compile_limits")
+    request = pb.GradeRequest(
+        code=plain.code,
+        files=plain.files,
+        env=plain.env,
+        language=options.get("language", ""),
+        limits=limits.to_proto() if limits else None,
+        compile_limits=compile_limits.to_proto() if compile_limits else None,
+        exact=options.get("exact", False),
+        tolerance=options.get("tolerance"),
+        ignore_case=options.get("ignore_case", False),
+        stop_at_failure=options.get("stop_at_failure", False),
+    )
+    if checker := options.get("checker"):
+        plain = execute_request(checker.code, {"files": checker.files})
+        given = pb.Checker(code=plain.code, language=checker.language, files=plain.files)
+        request.checker.CopyFrom(given)
+    return request
+
+
+def _size(part: str | bytes | Path | None) -> int:
+    return part.stat().st_size if isinstance(part, Path) else len(_content(part))
+
+
+def _content(part: str | bytes | Path | None) -> bytes:
+    if isinstance(part, Path):
+        return part.read_bytes()
+    if part is not None and not isinstance(part, str | bytes):
+        raise BadRequestError(f"a case holds text, bytes or a Path, not {type(part).__name__}")
+    try:
+        return part.encode() if isinstance(part, str) else part or b""
+    except UnicodeError as error:
+        raise BadRequestError(f"a case holds text that is not Unicode: {error}") from None

@@ -1,0 +1,1 @@
+"""Grades one program on many cases."""

@@ -1,0 +1,147 @@
+"""The languages on offer here, and code in one of them as a worker is told of it."""
+
+import asyncio
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from executor.engine.limits import LimitPolicy
+from executor.engine.refusal import Refusal, bad_request, quoted
+from executor.engine.report.output import Output
+from executor.guest.protocol.grading import Recipe
+from executor.guest.protocol.messages import Run
+from executor.languages import BASH, PYTHON, Language
+from executor.sandbox.host.installation import Environment
+from executor.v1 import executor_pb2 as pb
+
+_COMPILE_SECONDS = 60
+_MOST_STACK_BYTES = 256 << 20
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_SEARCHED_BYTES = 16 << 10  # of stderr
+_ENDINGS = {"memory_limit": (pb.STATUS_MEMORY_LIMIT, 137), "crashed": (pb.STATUS_CRASHED, 139)}
+
+RunCode = Callable[[pb.ExecuteRequest], Awaitable[pb.ExecuteResponse]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    language: Language
+    code: str
+    compile_limits: pb.Limits
+
+    def recipe(self, limits: pb.Limits, command: list[str], arguments: tuple[str, ...] = ()) -> str:
+        language, memory = self.language, limits.memory_bytes
+        # The rest is for the runtime itself, its stacks, and files.
+        heap = max(memory * 3 // 4 >> 20, 1)
+        recipe = Recipe(
+            code=self.code.removeprefix("\ufeff") if command else "",
+            source=language.source,
+            command=command,
+            compiled=bool(language.compile),
+            arguments=list(arguments),
+            path=language.path,
+            env=language.env,
+            names={key: (at.pattern, at.value, at.default) for key, at in language.names.items()},
+            values={"heap_mib": str(heap), "cores": str(math.ceil(limits.cpu_cores))},
+            stack_bytes=min(memory // 2, _MOST_STACK_BYTES) * language.large_stack,
+        )
+        return json.dumps(recipe)
+
+    def ending(
+        self, status: pb.Status.ValueType, exit_code: int, stderr: Output
+    ) -> tuple[pb.Status.ValueType, int]:
+        """A runtime may report by itself what the kernel would: a full heap, or a bad address."""
+        if status in (pb.STATUS_ERROR, pb.STATUS_CRASHED) and self.language.endings:
+            text = stderr.text(_SEARCHED_BYTES)[0].decode()
+            for name, pattern in self.language.endings.items():
+                if pattern.search(text):
+                    return _ENDINGS[name]
+        return status, exit_code
+
+
+def order(runner: str, recipe: str, env: dict[str, str], *, is_last: bool) -> Run:
+    """For the compiler or a case runner, neither of which shows anything or has stdin."""
+    variables = "\0".join(f"{name}={value}" for name, value in env.items())
+    return Run(runner, recipe, variables, 1 << 10, 0, has_stdin=False, is_last=is_last)
+
+
+class Toolchains:
+    def __init__(
+        self, languages: list[Language], environment: Environment, policy: LimitPolicy
+    ) -> None:
+        self._languages, self._environment, self._policy = languages, environment, policy
+        self._by_name = {
+            name.lower(): language
+            for language in (PYTHON, BASH, *languages)
+            for name in (language.name, *language.aliases)
+        }
+        self._by_name[""] = PYTHON
+        self._trials: dict[str, pb.ExecuteResponse] = {}
+        self._trying = asyncio.Lock()
+
+    def find(self, name: str, field: str = "language") -> Language:
+        if (language := self._by_name.get(name.lower())) is None:
+            known = ", ".join(each.name for each in (PYTHON, BASH, *self._installed()))
+            raise bad_request(field, f"must be one of {known}, not {quoted(name)}")
+        if language is not PYTHON and language is not BASH and (lack := self._lack(language)):
+            raise bad_request(field, f"{language.name} is {lack}")
+        return language
+
+    def compile_limits(self, asked: pb.Limits, session: pb.Limits | None = None) -> pb.Limits:
+        limits = pb.Limits()
+        try:
+            policy = self._policy
+            limits.CopyFrom(
+                policy.for_call(asked, session) if session else policy.for_sandbox(asked)
+            )
+        except Refusal as refusal:
+            raise Refusal(refusal.reason, f"compile_{refusal.message}") from None
+        limits.cpu_time.CopyFrom(asked.cpu_time)
+        if not asked.timeout.ToNanoseconds():
+            most = self._policy.most.timeout.ToNanoseconds()
+            limits.timeout.FromNanoseconds(min(most, _COMPILE_SECONDS * 10**9))
+        return limits
+
+    async def survey(self, run: RunCode) -> dict[str, tuple[bool, str]]:
+        """Whether each language works, with its version or else the cause.
+
+        It runs a program in each that is installed, once, when it is first asked.
+        """
+
+        async def trial(language: Language) -> pb.ExecuteResponse:
+            if language.name in self._trials:
+                return self._trials[language.name]
+            response = await run(pb.ExecuteRequest(code=language.version, language=language.name))
+            if pb.STATUS_TIME_LIMIT not in (response.status, response.compilation.status):
+                self._trials[language.name] = response
+            return response
+
+        found = {each.name: (False, self._lack(each)) for each in self._languages}
+        async with self._trying:
+            for language in self._installed():  # one by one, so that any queue has room
+                response = await trial(language)
+                works = response.status == pb.STATUS_OK
+                text = response.stdout if works else f"fails: {response.code_output}"
+                found[language.name] = works, " ".join(text.split())[:400]
+        return found
+
+    def _installed(self) -> list[Language]:
+        return [language for language in self._languages if not self._lack(language)]
+
+    def _lack(self, language: Language) -> str:
+        for command in filter(None, (language.compile, language.run)):
+            places = (Path(folder, command[0]) for folder in (*language.path, *_SYSTEM_PATH))
+            if "{" not in command[0] and not any(map(self._is_in_sandbox, places)):
+                remedy = f" To get it: {language.install}" if language.install else ""
+                return f"not installed: sandboxes have no {command[0]}.{remedy}"
+        return ""
+
+    def _is_in_sandbox(self, path: Path) -> bool:
+        return any(
+            os.path.isfile(Path(mount.source, path.relative_to(mount.target)))
+            for mount in self._environment.mounts
+            if not mount.is_link and path.is_relative_to(mount.target)
+        )
