@@ -1,0 +1,28 @@
+"""Reads the server name in a TLS ClientHello. The proxy decrypts nothing."""
+
+import ssl
+
+FIRST_BYTE = b"\x16"
+
+
+class Hello:
+    """OpenSSL does the parsing, in a handshake that is given up once the name is known."""
+
+    def __init__(self) -> None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        names: list[str] = []
+        context.sni_callback = lambda _, name, __: names.append(name or "")
+        self._names, self._incoming = names, ssl.MemoryBIO()
+        self._handshake = context.wrap_bio(self._incoming, ssl.MemoryBIO(), server_side=True)
+
+    def feed(self, data: bytes) -> str | None:
+        """The name, "" if it has none, or None if more must come. Raises ValueError."""
+        self._incoming.write(data)
+        try:
+            self._handshake.do_handshake()
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError:  # at the latest for want of a certificate
+            if not self._names:
+                raise ValueError("not a TLS ClientHello") from None
+        return self._names[0] if self._names else None
