@@ -1,0 +1,1 @@
+"""The application's functions, as the code calls them."""

@@ -1,0 +1,180 @@
+"""One function: how it is offered, how its arguments are checked, and what goes back."""
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter
+from typing import Any
+
+from executor.v1 import executor_pb2 as pb
+
+Tools = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
+"""Functions, under their own names or under those of a mapping."""
+
+_MOST_RESULT_BYTES = 8 << 20
+_MOST_MESSAGE_CHARACTERS = 16 << 10
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Function:
+    """Raises TypeError for a function whose arguments could not be checked."""
+
+    def __init__(self, name: str, call: Callable[..., Any]) -> None:
+        self.name, self.call = name, call
+        inner = _unwrapped(call)
+        self.awaited = any(
+            map(inspect.iscoroutinefunction, (call, inspect.unwrap(inner), type(inner).__call__))
+        )
+        self.description = inspect.getdoc(inner) or ""
+        # What the application has bound, the code must not replace.
+        self._bound = set(call.keywords) if isinstance(call, functools.partial) else set()
+        try:
+            signature = inspect.signature(call, eval_str=True)
+            free = [each for each in signature.parameters.values() if each.name not in self._bound]
+            self._signature = signature.replace(parameters=free)
+            self._checks = {each.name: _check_for(each.annotation) for each in free}
+        except (NameError, TypeError, ValueError) as error:
+            problem = str(error).partition("\n")[0]
+            raise TypeError(f"cannot check the arguments of the tool {name}: {problem}") from None
+
+    def to_proto(self) -> pb.Tool:
+        names = [
+            "*" * (each.kind is Parameter.VAR_POSITIONAL) + each.name
+            for each in self._signature.parameters.values()
+            if each.kind in (*_POSITIONAL, Parameter.VAR_POSITIONAL)
+        ]
+        return pb.Tool(
+            name=self.name, description=self.description, parameters=names, awaited=self.awaited
+        )
+
+    def stub(self) -> str:
+        """Its signature and docstring, for a model."""
+        shown = [_as_shown(each) for each in self._signature.parameters.values()]
+        head = (
+            f"{'async ' * self.awaited}def {self.name}{self._signature.replace(parameters=shown)}:"
+        )
+        body = f'"""{self.description}"""' if self.description else "..."
+        return "\n    ".join([head, *body.splitlines()])
+
+    def bind(self, arguments_json: str) -> Callable[[], Any]:
+        """The call, ready to make. Raises TypeError unless the arguments fit the signature."""
+        given: dict[str, Any] = json.loads(arguments_json)
+        arguments, named = [], {}
+        for name, parameter in self._signature.parameters.items():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                for key in given.keys() - self._bound:
+                    named[key] = self._checked(name, given.pop(key))
+            elif parameter.kind is Parameter.VAR_POSITIONAL:
+                if not isinstance(rest := given.pop(name, []), list):
+                    raise TypeError(f"{self.name}() takes {name!r} only by position")
+                arguments += [self._checked(name, each) for each in rest]
+            elif name in given:
+                value = self._checked(name, given.pop(name))
+                if parameter.kind in _POSITIONAL:
+                    arguments.append(value)
+                else:
+                    named[name] = value
+            elif parameter.default is Parameter.empty:
+                raise TypeError(f"{self.name}() is missing the argument {name!r}")
+            elif parameter.kind in _POSITIONAL:
+                arguments.append(parameter.default)
+        if given:
+            raise TypeError(f"{self.name}() has no argument {min(given)[:100]!r}")
+        return functools.partial(self.call, *arguments, **named)
+
+    def _checked(self, name: str, value: object) -> object:
+        import pydantic
+
+        try:
+            return self._checks[name](value)
+        except pydantic.ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, (name, *each['loc'])))}: {each['msg']}"
+                for each in error.errors()[:5]
+            ]
+            raise TypeError(f"{self.name}() got a wrong argument. {'; '.join(problems)}") from None
+
+
+def collect(tools: Tools | None) -> dict[str, Function]:
+    if callable(tools):
+        raise TypeError("tools must be a list of functions, or a mapping from names to functions")
+    functions: dict[str, Function] = {}
+    if isinstance(tools, Mapping):
+        named = list(tools.items())
+    else:
+        named = [(getattr(_unwrapped(each), "__name__", ""), each) for each in tools or ()]
+    for name, call in named:
+        if not name.isidentifier() or name in functions:
+            problem = "needs a name of its own: pass tools={'name': function}"
+            raise TypeError(f"the tool {name or type(call).__name__} {problem}")
+        functions[name] = Function(name, call)
+    return functions
+
+
+def describe(functions: Mapping[str, Function]) -> str:
+    if not functions:
+        return ""
+    stubs = "\n\n".join(function.stub() for function in functions.values())
+    return (
+        "The code can call these functions with no import. They run outside the sandbox, and take "
+        f"and return JSON values.\n```python\n{stubs}\n```"
+    )
+
+
+def returned(call: pb.ToolCall, value: object) -> pb.AnswerToolCallRequest:
+    """Dates, dataclasses and the like cross in their JSON form."""
+    import pydantic_core
+
+    try:
+        plain = pydantic_core.to_jsonable_python(value, fallback=_from_numpy)
+        text = json.dumps(plain, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{call.name}() returned what is not a JSON value: {error}") from None
+    if len(text) > _MOST_RESULT_BYTES:
+        raise ValueError(f"{call.name}() returned {len(text)} bytes of JSON; the most is 8 MiB")
+    return pb.AnswerToolCallRequest(session_id=call.session_id, id=call.id, result_json=text)
+
+
+def raised(call: pb.ToolCall, error: BaseException) -> pb.AnswerToolCallRequest:
+    message = str(error)[:_MOST_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+    told = pb.Error(name=type(error).__name__, message=message)
+    return pb.AnswerToolCallRequest(session_id=call.session_id, id=call.id, error=told)
+
+
+def _unwrapped(call: Callable[..., Any]) -> Callable[..., Any]:
+    return call.func if isinstance(call, functools.partial) else call
+
+
+def _check_for(annotation: Any) -> Callable[[object], object]:
+    if annotation in (Parameter.empty, Any, object):
+        return lambda value: value
+    import pydantic  # only now, since it would double the time that importing the client takes
+
+    try:
+        adapter = pydantic.TypeAdapter(annotation)
+    except pydantic.PydanticUserError:
+        raise TypeError(f"{annotation} cannot be made from JSON") from None
+    # As JSON, so that strictness still lets a list be a tuple, and a text a date.
+    return lambda value: adapter.validate_json(json.dumps(value), strict=True)
+
+
+class _Unsaid:
+    def __repr__(self) -> str:
+        return "..."
+
+
+def _as_shown(parameter: Parameter) -> Parameter:
+    """A default may be a secret of the application's, unless it is a number or one of a few."""
+    plain = parameter.default is None or isinstance(parameter.default, int | float)
+    listed = typing.get_origin(parameter.annotation) is typing.Literal
+    if plain or listed or parameter.default is Parameter.empty:
+        return parameter
+    return parameter.replace(default=_Unsaid())
+
+
+def _from_numpy(value: Any) -> object:
+    if type(value).__module__ != "numpy" or value.dtype.kind not in "biufUO":
+        raise TypeError(f"it is or holds a {type(value).__name__}")
+    return value.tolist()

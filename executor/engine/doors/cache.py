@@ -1,0 +1,179 @@
+"""Unpacked packages, in a folder that every sandbox can read and none can list or write."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, size_text
+
+# Jobs. Each may fill this share of the cache's size while it works, on top of that size.
+_AT_ONCE = 4
+_T = TypeVar("_T")
+Pins = frozenset[str]  # each NAME==VERSION
+
+
+def failure(message: str) -> Refusal:
+    return Refusal(Reason.INSTALL_FAILED, message)
+
+
+@dataclass
+class Work:
+    """What a job gets, in its thread."""
+
+    folder: Path  # empty, and removed afterwards
+    most_bytes: int
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise failure("the installation was stopped")
+        if _size(self.folder) > self.most_bytes:
+            raise failure(
+                f"a package is larger than the {size_text(self.most_bytes)} that one may be"
+            )
+
+
+@dataclass(eq=False)
+class Entry:
+    """One package, or several laid over each other by hard links."""
+
+    pins: Pins
+    folder: Path  # whose name is a secret, so that no sandbox finds what another has installed
+    size: int | None = None  # once it is there
+    holders: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Cache:
+    def __init__(self, top: Path, most_bytes: int) -> None:
+        self._top, self._most_bytes = top, most_bytes
+        self.shown = top / "shown"
+        self.shown.mkdir()
+        self.shown.chmod(0o311)  # not even for the owner, who sandboxes may run as
+        self._entries: dict[Pins, Entry] = {}  # the longest unused first
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._threads = ThreadPoolExecutor(_AT_ONCE + 1)
+
+    @contextlib.asynccontextmanager
+    async def work(self, job: Callable[[Work], _T]) -> AsyncIterator[_T]:
+        """Runs a job in a thread, and yields its result while its folder is still there."""
+        async with self._turns:
+            try:
+                work = Work(Path(tempfile.mkdtemp(dir=self._top)), self._most_bytes // _AT_ONCE)
+                running = self._threads.submit(job, work)
+                try:
+                    yield await asyncio.wrap_future(running)
+                finally:
+                    work.stop.set()
+                    running.add_done_callback(lambda _: self._remove(work.folder))
+            except OSError as error:
+                raise failure(f"the server cannot write its cache: {error.strerror}") from None
+
+    async def hold(self, pins: Pins, fill: Callable[[Work], Path], held: set[Entry]) -> Entry:
+        """It stays until `held` is released. `fill` makes its folder, if it is not there."""
+        entry = self._entries.pop(pins, None) or Entry(pins, self.shown / secrets.token_hex(16))
+        self._entries[pins] = entry
+        entry.holders += entry not in held
+        held.add(entry)
+        async with entry.lock:
+            if entry.size is None:
+                await self._fill(entry, fill)
+        return entry
+
+    def release(self, held: set[Entry]) -> None:
+        while held:
+            (entry := held.pop()).holders -= 1
+            if entry.size is None and not entry.holders:
+                del self._entries[entry.pins]
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    async def _fill(self, entry: Entry, fill: Callable[[Work], Path]) -> None:
+        def make(work: Work) -> tuple[Path, int]:
+            made = fill(work)
+            size = _size(made, linked=len(entry.pins) == 1)
+            for path in (made, *made.rglob("*")):  # whatever the umask or the wheel says
+                path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+            return made, size
+
+        async with self.work(make) as (made, size):
+            self._make_room(size)
+            made.rename(entry.folder)
+            entry.size = size
+
+    def _make_room(self, size: int) -> None:
+        entries = list(self._entries.values())
+        if size + sum(each.size or 0 for each in entries if each.holders) > self._most_bytes:
+            raise failure("the server's cache of packages is full of packages that are in use")
+        over = size + sum(each.size or 0 for each in entries) - self._most_bytes
+        gone: set[str] = set()
+        for entry in entries:
+            if over > 0 and not entry.holders:
+                over -= self._evict(entry)
+                gone |= entry.pins if len(entry.pins) == 1 else set()
+        for entry in list(self._entries.values()):
+            if entry.pins & gone and not entry.holders:  # its links would keep the files on disk
+                self._evict(entry)
+
+    def _evict(self, entry: Entry) -> int:
+        del self._entries[entry.pins]
+        self._remove(entry.folder)
+        return entry.size or 0
+
+    def _remove(self, folder: Path) -> None:
+        with contextlib.suppress(RuntimeError):  # closing, which removes all
+            self._threads.submit(shutil.rmtree, folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def own_folder(parent: Path) -> Iterator[Path]:
+    """For the life of this server. Those that killed servers have left are removed."""
+    with contextlib.ExitStack() as stack:
+        with _locked(parent, fcntl.LOCK_EX):
+            for left in parent.glob("server-*"):
+                with contextlib.suppress(OSError), _locked(left, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    _remove_all(left)
+            folder = Path(tempfile.mkdtemp(prefix="server-", dir=parent))
+            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+        stack.callback(_remove_all, folder)
+        yield folder
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_all(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        (folder / "shown").chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _size(folder: Path, *, linked: bool = True) -> int:
+    """On disk, each file once. Without `linked`, files that have another name too are free."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in (".", *names):
+            with contextlib.suppress(OSError):
+                found = os.lstat(os.path.join(parent, name))
+                if linked or name == "." or found.st_nlink == 1:
+                    sizes[found.st_ino] = max(found.st_blocks * 512, 4096)
+    return sum(sizes.values())
