@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 
@@ -22,13 +23,15 @@ from .exchange import Exchange, Gone
 from .room import Rooms
 from .route import FAILURES, Failure, Route
 
+_log = logging.getLogger(__name__)
+
 
 def make(
     service: Service,
     tokens: Tokens,
     address: Address,
-    link_secrets: Sequence[bytes] = (),
-    is_healthy: Callable[[], bool] = lambda: True,
+    link_secrets: Sequence[bytes],
+    is_healthy: Callable[[], bool],
 ) -> App:
     async def health(exchange: Exchange) -> None:
         if not is_healthy():
@@ -73,12 +76,18 @@ class _App:
             if not route.open:
                 exchange.admit(caller)
             await route.handle(exchange)
+            return
         except FAILURES as error:
             failure = Failure.of(error)
-            if exchange.started and not route.fails_in_body:
-                exchange.break_off()
-            status, body = route.wording(failure)
-            await exchange.reply(body, status, failure.headers)
+        except Gone:
+            raise
+        except Exception:
+            _log.exception("an HTTP request failed")
+            failure = Failure(500, "the server failed: its log says why", "")
+        if exchange.started and not route.fails_in_body:
+            exchange.break_off()
+        status, body = route.wording(failure)
+        await exchange.reply(body, status, failure.headers)
 
     def _find(self, request: Request) -> Route:
         path, allowed = request.scope["path"], []

@@ -165,9 +165,7 @@ class _Listener:
 
 
 @contextlib.asynccontextmanager
-async def listen(
-    address: Address, app: App, tls: ssl.SSLContext | None, *, most_calls: int = 0
-) -> AsyncIterator[Address]:
+async def listen(address: Address, app: App, tls: ssl.SSLContext | None) -> AsyncIterator[Address]:
     # Anyone could fill the log with its warnings, one for each malformed request.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     listener = _Listener(app, tls, most := most_connections())

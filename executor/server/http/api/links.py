@@ -66,8 +66,9 @@ class Links:
         await exchange.reply(reply.model_dump(mode="json"))
 
     async def _follow(self, exchange: Exchange) -> None:
+        link = exchange.request.path_params["link"].encode()
         try:
-            content = self._seal.decrypt(f"{exchange.request.path_params['link']}==".encode())
+            content = self._seal.decrypt(link + b"=" * (-len(link) % 4))
         except InvalidToken:
             raise Failure(403, "this link is not valid", "FORBIDDEN") from None
         until, tenant, session_id, path = json.loads(content)

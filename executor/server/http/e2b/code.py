@@ -1,6 +1,7 @@
 """E2B's run_code: a cell's events, as one JSON object a line."""
 
 import contextlib
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -89,14 +90,16 @@ def _lines(event: pb.ExecuteStreamResponse) -> Iterator[dict[str, Any]]:
             elif done.status != pb.STATUS_OK:
                 name = _ERROR_NAMES.get(done.status, "ExecutionError")
                 said = done.compilation.output if done.status == pb.STATUS_COMPILE_ERROR else ""
-                yield _error(name, said or _last_line(done.code_output), done.error.traceback)
+                yield _error(name, said or _notes(done.code_output), done.error.traceback)
             elif done.state_lost or done.rolled_back:
-                yield _output("stderr", _last_line(done.code_output) + "\n")
+                yield _output("stderr", _notes(done.code_output) + "\n")
             yield {"type": "end_of_execution"}
 
 
-def _last_line(text: str) -> str:
-    return text.rstrip().rpartition("\n")[2]
+def _notes(code_output: str) -> str:
+    """Its last lines say in brackets what became of the code and its variables."""
+    lines = itertools.takewhile(lambda line: line.startswith("["), code_output.splitlines()[::-1])
+    return "\n".join(list(lines)[::-1])
 
 
 def _output(stream: str, text: str) -> dict[str, Any]:
