@@ -51,6 +51,11 @@ def test_a_warning_at_import_names_the_line_that_imports(api):
     assert api.run("import old", files=own).stderr.startswith("<cell 1>:1: UserWarning")
 
 
+def test_a_failed_import_shows_only_the_codes_frames(api):
+    code = "import traceback\ntry: import absent\nexcept ImportError: traceback.print_exc()"
+    assert api.run(code).stderr.count("  File ") == 1
+
+
 def test_autoreload(api_session):
     api_session.run("%load_ext autoreload\n%autoreload 2")
     assert api_session.value("from rate import f; f()", files=given(rate=b"f = lambda: 1")) == 1

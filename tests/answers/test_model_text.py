@@ -58,9 +58,10 @@ for part in "abc":
     assert response.code_output == "".join(f"result {p}\n'{p}'\n" for p in "abc")
 
 
-def test_nested_progress_bars(api):
-    code = """
-from tqdm import trange
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_nested_progress_bars(api, module):
+    code = f"""
+from {module} import trange
 for _ in trange(3, mininterval=0, desc="outer"):
     for _ in trange(50, mininterval=0, leave=False): pass
 """

@@ -89,6 +89,13 @@ def _name_workbook_reader(pandas: Any) -> None:
         pandas.set_option("io.excel.xlsx.reader", "openpyxl")
 
 
+def _draw_bars_as_text(notebook: Any) -> None:
+    """There is nothing to show a widget."""
+    plain = sys.modules["tqdm.std"]
+    notebook.tqdm = notebook.tqdm_notebook = plain.tqdm
+    notebook.trange = notebook.tnrange = plain.trange
+
+
 def _start_by_fork(multiprocessing: Any) -> None:
     """Any other way to start a process would not find the functions that a cell defines."""
     default = multiprocessing.context._default_context
@@ -105,6 +112,7 @@ sys.meta_path.insert(0, _Watcher)
 for _name in _ADJUSTMENTS:
     when_imported(_name, _adjust)
 when_imported("pandas", _name_workbook_reader)
+when_imported("tqdm.notebook", _draw_bars_as_text)
 when_imported("multiprocessing", _start_by_fork)
 os.cpu_count = _cpu_count
 if hasattr(os, "process_cpu_count"):

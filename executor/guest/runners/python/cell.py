@@ -78,7 +78,7 @@ def _display(*values: object, **options: Any) -> Any:
 
 
 def warm_up() -> int:
-    for part in _compile("_ = [1]\nprint(end='')", "<warm-up>"):
+    for part in _compile(unwrap("_ = [1]\nprint(end='')"), "<warm-up>"):
         eval(part, {})
     del linecache.cache["<warm-up>"]
     _evaluate([], runs_own_loop=False)

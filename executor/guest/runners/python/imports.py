@@ -46,15 +46,19 @@ def install() -> None:
 def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> ModuleType:
-    if not level and isinstance(name, str):
-        top = name.partition(".")[0]
-        if top not in _settled or top in _set_aside:
-            if not _is_library(globals or sys._getframe(1).f_globals):
-                _settle(top)
-            elif top in _set_aside or (top not in sys.modules and _is_shadowed(top)):
-                with _installed_first(top):
-                    return _plain_import(name, globals, locals, fromlist)
-    return _plain_import(name, globals, locals, fromlist, level)
+    try:
+        if not level and isinstance(name, str):
+            top = name.partition(".")[0]
+            if top not in _settled or top in _set_aside:
+                if not _is_library(globals or sys._getframe(1).f_globals):
+                    _settle(top)
+                elif top in _set_aside or (top not in sys.modules and _is_shadowed(top)):
+                    with _installed_first(top):
+                        return _plain_import(name, globals, locals, fromlist)
+        return _plain_import(name, globals, locals, fromlist, level)
+    except BaseException as error:
+        error.__traceback__ = getattr(error.__traceback__, "tb_next", None)  # without this frame
+        raise
 
 
 @functools.wraps(_plain_import_module)

@@ -54,7 +54,7 @@ def _has(font: Any, letter: str) -> bool:
 def _advice(letters: set[str]) -> str:
     choices: list[str] = []
     with contextlib.suppress(ImportError):  # of matplotlib
-        while letters and len(choices) < 3:
+        while letters:
             path, covered = fonts.best(letters, ".ttf")
             if not path:
                 break
@@ -66,9 +66,12 @@ def _advice(letters: set[str]) -> str:
             covered |= {letter for letter in letters if "\u2e80" <= letter <= "\u9fff"}
             choices.append(f"cidfonts.UnicodeCIDFont({name!r}) for {fonts.sample(covered)}")
             letters = letters - covered
-    if not choices:
-        return "No font here has them."
-    return (
-        "Register a font that has them with reportlab.pdfbase's pdfmetrics.registerFont, and set"
-        f" it for that text: {'; '.join(choices)}"
-    )
+    advice = []
+    if choices:
+        advice.append(
+            "Register a font with reportlab.pdfbase's pdfmetrics.registerFont, and set it for that"
+            f" text: {'; '.join(choices)}."
+        )
+    if letters:
+        advice.append(f"No font here that reportlab can load has {fonts.sample(letters)}.")
+    return " ".join(advice)
