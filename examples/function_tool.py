@@ -3,6 +3,7 @@
 from openai import OpenAI
 
 from executor import Client, CodeTool, Result
+from executor.integrations import vision
 
 
 def save(result: Result) -> None:
@@ -23,9 +24,13 @@ def main(llm: OpenAI, model: str) -> None:
                 messages.append(answer := completion.choices[0].message)
                 if not answer.tool_calls:
                     break
+                plots = []
                 for call in answer.tool_calls:
-                    text = tool.call(call.function.arguments).text
+                    text, pictures = vision.shown(tool.call(call.function.arguments))
                     messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
+                    plots += [{"type": "image_url", "image_url": {"url": p.url}} for p in pictures]
+                if plots:  # For a model that can see. A tool's own message takes only text.
+                    messages.append({"role": "user", "content": plots})
             print(answer.content)
 
 

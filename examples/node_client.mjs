@@ -1,11 +1,13 @@
-// A session from Node, with nothing but the proto. Its argument is the path of executor.proto.
+// A session from Node, with nothing but the proto. Put executor.proto beside it.
 
+import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
 import grpc from "@grpc/grpc-js";
 import protoLoader from "@grpc/proto-loader";
 
 const { EXECUTOR_ADDRESS = "127.0.0.1:50051", EXECUTOR_TOKEN } = process.env;
-const proto = protoLoader.loadSync(process.argv[2], { enums: String, defaults: true });
+const path = process.argv[2] ?? fileURLToPath(new URL("executor.proto", import.meta.url));
+const proto = protoLoader.loadSync(path, { enums: String, defaults: true });
 const { ExecutorService } = grpc.loadPackageDefinition(proto).executor.v1;
 const client = new ExecutorService(EXECUTOR_ADDRESS, grpc.credentials.createInsecure());
 const metadata = new grpc.Metadata();

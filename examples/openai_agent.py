@@ -5,13 +5,21 @@ import asyncio
 from agents import Agent, Model, Runner, SQLiteSession, function_tool
 
 from executor import AsyncClient, AsyncCodeTool
+from executor.integrations import vision
 
 
 async def main(model: Model | str) -> None:
     async with AsyncClient() as client, AsyncCodeTool(client) as tool:
-        agent = Agent(name="Analyst", model=model, tools=[function_tool(tool.function)])
+
+        async def run_code(code: str) -> list:
+            text, pictures = await vision.ashown(await tool.call({"code": code}))
+            plots = [{"type": "image", "image_url": picture.url} for picture in pictures]
+            return [{"type": "text", "text": text}, *plots]
+
+        tools = [function_tool(run_code, description_override=tool.description)]
+        agent = Agent(name="Analyst", model=model, tools=tools)
         history = SQLiteSession("conversation")
-        for question in ("List the primes below 50.", "What is their sum?"):
+        for question in ("List the primes below 50.", "What is their sum? Plot them."):
             print((await Runner.run(agent, question, session=history)).final_output)
 
 

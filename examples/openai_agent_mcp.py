@@ -1,4 +1,4 @@
-"""OpenAI Agents over MCP, which shows the model its plots. Needs OPENAI_API_KEY."""
+"""OpenAI Agents over MCP. Needs OPENAI_API_KEY."""
 
 import asyncio
 import os

@@ -1,19 +1,33 @@
 """A deepagents backend whose shell and files are a session's."""
 
+import asyncio
 import hashlib
 import secrets
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from shlex import quote
 
 from deepagents.backends import CompositeBackend
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from executor.client import BadRequestError, ExecutorError, Limits, Result, Session, Status
+from executor.client import (
+    BadRequestError,
+    ExecutorError,
+    Limits,
+    Result,
+    Session,
+    Status,
+    tool_text,
+)
+from executor.client.request import RunOptions, execute_request, interrupt_request
+from executor.v1 import executor_pb2 as pb
 
 # Room for the output, without the content of every large file that a command writes.
 _RESPONSE_BYTES = 4 << 20
+
+_ROLLED_BACK = "[The sandbox went back to an earlier state. Check that recent files are there.]"
 
 # Opening a pipe or a device could block, or never reach an end.
 _PRELUDE = """
@@ -54,11 +68,16 @@ def backend(session: Session) -> CompositeBackend:
     return CompositeBackend(SessionSandbox(session), routes={}, artifacts_root="/tmp")
 
 
+def _refusal(error: BadRequestError) -> ExecuteResponse:
+    return ExecuteResponse(tool_text.refusal(error), exit_code=1)
+
+
 class SessionSandbox(BaseSandbox):
     """The sandbox itself, for a `CompositeBackend` of your own."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._rollback_untold = False
 
     @property
     def id(self) -> str:
@@ -68,12 +87,33 @@ class SessionSandbox(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Run a command in a shell of its own, so that no `cd` or `exit` affects the next."""
         try:
-            result = self._shell(command, timeout=timeout)
+            return self._execute(self._request(command, timeout))
         except BadRequestError as error:
-            return ExecuteResponse(f"Nothing ran: {error}", exit_code=1)
+            return _refusal(error)
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Cancelling the task stops the command, and no other."""
+        try:
+            request = self._request(command, timeout)
+            return await asyncio.to_thread(self._execute, request)
+        except BadRequestError as error:
+            return _refusal(error)
+        except asyncio.CancelledError:
+            # On a thread of its own, since waiting commands may hold all of the loop's.
+            threading.Thread(target=self._interrupt, args=[request]).start()
+            raise
+
+    def _interrupt(self, request: pb.ExecuteRequest) -> None:
+        with suppress(ExecutorError, ValueError):  # The client may have been closed since.
+            self._session._client._clean_up("InterruptSession", interrupt_request(request))
+
+    def _execute(self, request: pb.ExecuteRequest) -> ExecuteResponse:
+        result = self._run(request)
         output = result.stdout + result.stderr
         if result.status not in (Status.OK, Status.ERROR):
             output += f"\n[The command was stopped: {result.status.replace('_', ' ')}.]"
+        if self._rollback_untold:
+            output, self._rollback_untold = f"{output}\n{_ROLLED_BACK}", False
         return ExecuteResponse(output, result.exit_code, result.response.stdout_truncated)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
@@ -116,10 +156,16 @@ class SessionSandbox(BaseSandbox):
             cause = result.stdout.strip().rpartition(": ")[2]
             raise ExecutorError(_ERRORS.get(cause) or cause or result.status)
 
-    def _shell(self, command: str, *, timeout: int | None = None) -> Result:
-        return self._session.run(
-            f"(eval {quote(command)}) 2>&1",
-            language="bash",
-            limits=Limits(timeout=timeout),
-            max_response_bytes=_RESPONSE_BYTES,
+    def _shell(self, command: str) -> Result:
+        return self._run(self._request(command))
+
+    def _run(self, request: pb.ExecuteRequest) -> Result:
+        result = self._session._client._run(request)
+        self._rollback_untold |= result.rolled_back
+        return result
+
+    def _request(self, command: str, timeout: int | None = None) -> pb.ExecuteRequest:
+        options = RunOptions(
+            language="bash", limits=Limits(timeout=timeout), max_response_bytes=_RESPONSE_BYTES
         )
+        return execute_request(f"(eval {quote(command)}) 2>&1", options, self._session.id)

@@ -7,6 +7,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 class ScriptedChat(GenericFakeChatModel):
     tools: list = []  # noqa: RUF012 (pydantic copies defaults)
     seen: list = []  # noqa: RUF012
+    last: object = None
 
     @classmethod
     def of(cls, steps):
@@ -19,6 +20,7 @@ class ScriptedChat(GenericFakeChatModel):
 
     def _generate(self, messages, *args, **kwargs):
         self.seen = [message.text for message in messages if isinstance(message, ToolMessage)]
+        self.last = messages[-1]
         return super()._generate(messages, *args, **kwargs)
 
 

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from deepagents import create_deep_agent
 from deepagents.backends import LocalShellBackend
@@ -8,6 +10,7 @@ from executor import Client, Limits
 from executor.integrations.deepagents import SessionSandbox, backend
 from tests.integrations.script import PRIMES, check
 from tests.integrations.scripted_chat import ScriptedChat
+from tests.support import wait_until
 
 pytestmark = pytest.mark.frameworks
 
@@ -69,6 +72,16 @@ def test_each_command_has_a_shell_of_its_own(session):
     assert "unexpected EOF" in sandbox.execute("echo 'open").output
     assert sandbox.execute('echo "$PWD $A"').output == "/workspace \n"
     assert session.id not in sandbox.id
+
+
+async def test_cancelling_an_agent_stops_its_command(session):
+    model = ScriptedChat.of([[("execute", {"command": "touch began; sleep 100; touch ended"})]])
+    agent = create_deep_agent(model, backend=backend(session))
+    task = asyncio.create_task(agent.ainvoke({"messages": ["Wait."]}))
+    await asyncio.to_thread(wait_until, session.list_files)
+    task.cancel()
+    await asyncio.wait([task])
+    assert (await SessionSandbox(session).aexecute("ls")).output == "began\n"
 
 
 def test_limits_reach_the_model_as_text(session):

@@ -16,7 +16,7 @@ from examples import (
     openai_agent_mcp,
     pydantic_ai_agent,
 )
-from tests.integrations.script import STEPS, check
+from tests.integrations.script import STEPS, check, check_plot
 from tests.integrations.scripted_chat import ScriptedChat
 
 pytestmark = pytest.mark.frameworks
@@ -53,6 +53,7 @@ def test_a_plain_loop(tmp_path):
     assert "42" in seen[0]
     assert "not valid JSON" in seen[1]
     assert "KeyError" in seen[2]
+    check_plot(requests[-1]["messages"][-1]["content"][0]["image_url"]["url"])
     assert (tmp_path / "outputs/plot-1.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -70,6 +71,7 @@ async def test_openai_agents(recipe, monkeypatch):
     assert "Packages: the standard library" in model.first_call.tools[0].description
     outputs = [item["output"] for item in model.last_call.input if "output" in item]
     check(output if isinstance(output, str) else output[0]["text"] for output in outputs)
+    check_plot(outputs[-1][1]["image_url"])
 
 
 async def test_langchain():
@@ -77,6 +79,7 @@ async def test_langchain():
     await langchain_agent.main(model)
     assert "Packages: the standard library" in model.tools[0].description
     check(model.seen)
+    check_plot(model.last.content_blocks[1]["base64"])
 
 
 async def test_langchain_runs_parallel_calls_in_order():
@@ -92,10 +95,11 @@ async def test_pydantic_ai():
     def answer(messages, info):
         assert "Packages: the standard library" in info.function_tools[0].description
         parts = [part for message in messages for part in message.parts]
-        seen[:] = [part.content for part in parts if isinstance(part, ToolReturnPart)]
+        seen[:] = [part for part in parts if isinstance(part, ToolReturnPart)]
         step = next(steps)
         part = TextPart(step) if isinstance(step, str) else ToolCallPart("run_code", step)
         return ModelResponse(parts=[part])
 
     await pydantic_ai_agent.main(FunctionModel(answer))
-    check(seen)
+    check(part.model_response_str() for part in seen)
+    check_plot(seen[-1].files[0].base64)

@@ -3,7 +3,9 @@ import io
 import pytest
 from PIL import Image
 
-from executor.integrations.mcp.pictures import UnfitError, fit
+from executor import CodeTool
+from executor.integrations import vision
+from executor.integrations.pictures import UnfitError, fit
 
 
 def encoded(mode, size, colour=0, kind="PNG", **options):
@@ -39,3 +41,17 @@ async def test_a_hostile_picture_is_refused():
     ]:
         with pytest.raises(UnfitError, match=cause):
             await fit(data, 100_000)
+
+
+def test_a_vision_model_gets_only_pictures_that_its_api_takes(client):
+    code = """
+import PIL.Image
+class Damaged:
+    def _repr_png_(self): return b'\\x89PNG\\r\\n\\x1a\\n and no more'
+display(PIL.Image.new('RGB', (9000, 90)), Damaged())
+"""
+    with CodeTool(client) as tool:
+        text, [wide] = vision.shown(tool.call({"code": code}))
+        assert Image.open(io.BytesIO(wide.data)).width <= 1568
+        assert "plot-2.png is not attached" in text
+        assert vision.shown(tool.call("{}"))[1] == []

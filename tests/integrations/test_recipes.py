@@ -43,7 +43,7 @@ def test_node(with_token, tmp_path):
     shutil.copy(ROOT / "proto/executor/v1/executor.proto", tmp_path)
     quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts"]
     run("npm", "install", "--prefix", tmp_path, *quiet, "@grpc/grpc-js@1", "@grpc/proto-loader@0.8")
-    printed = run("node", "node_client.mjs", "executor.proto")
+    printed = run("node", "node_client.mjs")
     assert re.search("STATUS_ERROR .*ZeroDivisionError.*STATUS_OK 42\n", printed, re.S)
 
 

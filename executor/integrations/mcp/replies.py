@@ -3,6 +3,7 @@
 Claude Desktop refuses one over 1 MB, and Claude Code one over 25,000 tokens.
 """
 
+import asyncio
 import base64
 import codecs
 from collections.abc import Sequence
@@ -11,14 +12,13 @@ from urllib.parse import quote
 from mcp import types
 
 from executor.client import File
-from executor.integrations.mcp import pictures
+from executor.integrations import pictures
 
 Content = list[types.ContentBlock]
 
 # No token is shorter than a byte. JSON can make a byte of text six, and base64 makes three four.
 MAX_TEXT_BYTES = 24_000
 MAX_BINARY_BYTES = 600_000
-MAX_PICTURES = 6
 _PICTURE_TOKENS = 3_300  # MAX_SIDE squared, at 750 pixels a token
 
 
@@ -34,21 +34,13 @@ def text(content: str, max_bytes: int = MAX_TEXT_BYTES) -> types.TextContent:
 
 async def with_pictures(output: str, images: Sequence[File], *, text_only: bool) -> Content:
     """The code's output, then as many of its pictures as fit."""
-    chosen = [image for image in images if image.mime_type in pictures.FORMATS and not text_only]
-    del chosen[MAX_PICTURES:]
-    blocks: Content = []
-    room, tokens = MAX_BINARY_BYTES, 0
-    for index, image in enumerate(chosen):
-        try:
-            picture = await pictures.fit(image.content or b"", room // (len(chosen) - index))
-        except pictures.UnfitError as error:
-            blocks.append(text(f"[{image.path} is not attached: {error}.]"))
-        else:
-            room, tokens = room - len(picture.data), tokens + _PICTURE_TOKENS
-            blocks.append(_image(picture))
-    if others := [image.path for image in images if image not in chosen]:
-        which = f"{others[0]} and {len(others) - 1} more are" if others[1:] else f"{others[0]} is"
-        blocks.append(text(f"[{which} not attached. Save a picture as a file to keep it.]"))
+    if not images:
+        return [text(output)]
+    most = 0 if text_only else pictures.MAX_PICTURES
+    choosing = pictures.DECODER.submit(pictures.choose, images, MAX_BINARY_BYTES, most)
+    parts = await asyncio.wrap_future(choosing)
+    tokens = _PICTURE_TOKENS * sum(isinstance(part, pictures.Picture) for part in parts)
+    blocks = [text(part) if isinstance(part, str) else _image(part) for part in parts]
     return [text(output, MAX_TEXT_BYTES - tokens), *blocks]
 
 
@@ -82,7 +74,7 @@ def file_part(path: str, mime_type: str, data: bytes, offset: int, *, text_only:
 
 
 def _image(picture: pictures.Picture) -> types.ImageContent:
-    return types.ImageContent(data=_base64(picture.data), mime_type=picture.mime_type)
+    return types.ImageContent(data=picture.base64, mime_type=picture.mime_type)
 
 
 def _base64(data: bytes) -> str:

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from executor.client import AsyncCodeTool, AsyncSession, BadRequestError
 from executor.client.files import saving
 from executor.client.tool_text import CODE_DESCRIPTION
-from executor.integrations.mcp import pictures, replies
+from executor.integrations import pictures
+from executor.integrations.mcp import replies
 from executor.integrations.mcp.replies import Content, text
 
 # Each part of a file is cut from the whole, which is held in memory meanwhile.
