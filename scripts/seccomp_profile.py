@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 POLICY = ROOT / "jail_configs/jail.kafel"
 PROFILE = ROOT / "deploy/profiles/seccomp.json"
 
-# What nsjail, libseccomp and the container's runtime call before the jail's policy is loaded.
-_BESIDES = ["openat2", "pivot_root", "seccomp", "setgroups", "sethostname"]
+# What the server, nsjail and the container's runtime call outside the jail's policy.
+_BESIDES = ["fsconfig", "openat2", "pivot_root", "seccomp", "setgroups", "sethostname"]
 # Kafel names a call after its function in the kernel.
 _USUAL_NAMES = {
     "newfstat": "fstat",
@@ -36,6 +36,9 @@ def rules(policy: str) -> Iterator[Rule]:
     groups = dict(re.findall(r"^POLICY (\w+) \{$(.*?)^\}", policy, re.DOTALL | re.MULTILINE))
     allowed = set(_BESIDES)
     yield _allow("nsjail_and_runtime", _BESIDES)
+    # NETLINK_SOCK_DIAG, which tells the server who is calling on loopback.
+    tests = [{"index": at, "op": "SCMP_CMP_EQ", "value": value} for at, value in ((0, 16), (2, 4))]
+    yield _allow("server", ["socket"]) | {"args": tests}
     for group in re.findall(r"USE (\w+)", policy):
         names = []
         for block in re.findall(rf"ALLOW {_BRACED}", groups[group]):

@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
-from executor.access.address import is_loopback
-from executor.access.tokens import Tokens
+from executor.access.address import Address, is_loopback
+from executor.access.gate import Gate, NotAdmitted
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -23,58 +23,80 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 
-class Guard:
-    """Wraps `app`, which listens on `address`.
+class Denied(Exception):
+    def __init__(self, status: HTTPStatus, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
 
-    The app finds the caller's name in `scope["owner"]`. It is "" when there are no tokens.
+
+def admit(
+    gate: Gate,
+    address: Address,
+    scope: Scope,
+    *,
+    is_open: bool = False,
+    needs_json: bool = True,
+    certificate: Callable[[], Any] = dict,
+) -> str:
+    """The tenant behind a request to `address`, or Denied. A route that `is_open` has none.
+
+    `certificate` gives the result of the connection's `getpeercert()`.
     """
+    headers = {key.decode("latin-1"): text.decode("latin-1") for key, text in scope["headers"]}
+    if "origin" in headers:
+        message = "Web pages may not call this service: send no Origin header."
+        raise Denied(HTTPStatus.FORBIDDEN, "BAD_ORIGIN", message)
+    if address.is_loopback and not gate.tokens and not is_loopback(headers.get("host", "")):
+        message = "Without tokens the Host header must be localhost or a loopback address."
+        raise Denied(HTTPStatus.FORBIDDEN, "BAD_HOST", message)
+    try:
+        tenant = (
+            ""
+            if is_open
+            else gate.tenant(headers, lambda: _name(certificate()), lambda: _ends(scope))
+        )
+    except NotAdmitted as error:
+        raise Denied(HTTPStatus.UNAUTHORIZED, "BAD_TOKEN", str(error)) from None
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if needs_json and scope["method"] == "POST" and media_type != "application/json":
+        message = "Send the header `Content-Type: application/json`."
+        raise Denied(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "BAD_REQUEST", message)
+    return tenant
 
-    def __init__(
-        self,
-        app: App,
-        *,
-        tokens: Tokens,
-        address: str,
-        on_bad_token: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._on_bad_token = on_bad_token
-        self._app = app
-        self._tokens = tokens
-        self._checks_host = is_loopback(address) and not tokens
+
+class Guard:
+    """Wraps `app`, which listens on `address` and finds the caller's name in `scope["tenant"]`."""
+
+    def __init__(self, app: App, *, gate: Gate, address: Address) -> None:
+        self._app, self._gate, self._address = app, gate, address
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-
-        headers = {key.decode("latin-1"): text.decode("latin-1") for key, text in scope["headers"]}
-        owner = self._tokens.owner(headers.get("authorization")) if self._tokens else ""
-        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if "origin" in headers:
-            message = "Web pages may not call this service: send no Origin header."
-            await send_error(send, HTTPStatus.FORBIDDEN, "BAD_ORIGIN", message)
-        elif self._checks_host and not is_loopback(headers.get("host", "")):
-            message = "Without tokens the Host header must be localhost or a loopback address."
-            await send_error(send, HTTPStatus.FORBIDDEN, "BAD_HOST", message)
-        elif owner is None:
-            self._on_bad_token()
-            message = "Send a valid token in the header `Authorization: Bearer TOKEN`."
-            await send_error(send, HTTPStatus.UNAUTHORIZED, "BAD_TOKEN", message)
-        elif scope["method"] == "POST" and media_type != "application/json":
-            message = "Send the header `Content-Type: application/json`."
-            await send_error(send, HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "BAD_REQUEST", message)
-        else:
-            await self._app({**scope, "owner": owner}, receive, send)
+        try:
+            tenant = admit(self._gate, self._address, scope)
+        except Denied as denied:
+            return await _send_error(send, denied)
+        await self._app({**scope, "tenant": tenant}, receive, send)
 
 
-def error_body(status: HTTPStatus, reason: str, message: str) -> bytes:
-    error = {"code": status.value, "reason": reason, "message": message}
-    return json.dumps({"error": error}).encode()
+def _ends(scope: Scope) -> tuple[Address, Address]:
+    return Address(*(scope.get("client") or ())), Address(*(scope.get("server") or ()))
 
 
-async def send_error(send: Send, status: HTTPStatus, reason: str, message: str) -> None:
-    body = error_body(status, reason, message)
+def _name(certificate: Any) -> str:
+    """The certificate's common name, or else its first alternative one, as gRPC has them."""
+    subject = [pair for part in certificate.get("subject", ()) for pair in part]
+    names = [value for key, value in subject if key == "commonName"]
+    return str(next(iter(names + [name for _, name in certificate.get("subjectAltName", ())]), ""))
+
+
+async def _send_error(send: Send, denied: Denied) -> None:
+    status = denied.status
+    error = {"code": status.value, "reason": denied.reason, "message": str(denied)}
+    body = json.dumps({"error": error}).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     if status is HTTPStatus.UNAUTHORIZED:
         headers.append((b"www-authenticate", b"Bearer"))

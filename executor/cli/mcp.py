@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import signal
+import sys
 from contextlib import AbstractAsyncContextManager, suppress
 from importlib import metadata
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from pathlib import Path
 import click
 
 from executor.access.address import Address
+from executor.access.gate import Gate
 from executor.access.tokens import Tokens
 from executor.cli.connection import Connection, Failure, connection_options
 from executor.client import AsyncClient
@@ -51,7 +53,7 @@ from executor.client import AsyncClient
     is_flag=True,
     envvar="EXECUTOR_ALLOW_UNAUTHENTICATED",
     show_envvar=True,
-    help="Listen beyond loopback with no tokens, so that anyone who can connect can run code.",
+    help="With no tokens, answer to anyone who can connect, not only to this user and root.",
 )
 @connection_options
 def command(
@@ -94,7 +96,11 @@ def command(
             async with _client(connection) as client:
                 click.echo(f"Serving MCP at http://{bound}/mcp", err=True)
                 await serve_http(
-                    client, options, listener=listener, address=str(bound), tokens=tokens
+                    client,
+                    options,
+                    listener=listener,
+                    address=bound,
+                    gate=Gate(tokens, open_to_all=allow_unauthenticated),
                 )
 
     with suppress(KeyboardInterrupt):
@@ -125,6 +131,11 @@ def _tokens(address: Address, file: Path | None, allow_unauthenticated: bool) ->
         raise click.UsageError(
             f"anyone who can reach {address} could run code. Set EXECUTOR_TOKENS or --tokens-file, "
             "listen on 127.0.0.1, or pass --allow-unauthenticated"
+        )
+    if not (tokens or allow_unauthenticated or sys.platform == "linux"):
+        raise click.UsageError(
+            "other users of this machine could run code. Set EXECUTOR_TOKENS or --tokens-file, or "
+            "pass --allow-unauthenticated"
         )
     return tokens
 

@@ -14,8 +14,8 @@ from executor.server.settings import Settings
 _T = TypeVar("_T")
 
 
-class _Mounts(click.ParamType):  # type: ignore[type-arg]
-    name = "folder"
+class _Several(click.ParamType):  # type: ignore[type-arg]
+    name = "value"
     envvar_list_splitter = ","
 
 
@@ -26,8 +26,8 @@ def options() -> list[click.Parameter]:
         details: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation is bool:
             flag, details = f"{flag}/--no-{flag}", {"is_flag": True}
-        elif field.annotation == list[str]:
-            details = {"multiple": True, "type": _Mounts()}
+        elif typing.get_origin(field.annotation) is list:
+            details = {"multiple": True, "type": _Several()}
         elif typing.get_origin(field.annotation) is typing.Literal:
             details = {"type": click.Choice(typing.get_args(field.annotation))}
         if field.default not in (None, []) and "Default:" not in text:

@@ -1,10 +1,12 @@
 """Works out the limits in force from a request's, a session's and the server's."""
 
+import copy
 import math
 from dataclasses import dataclass
 
 from google.protobuf.duration_pb2 import Duration
 
+from executor.engine.sharing.quotas import Quota
 from executor.sandbox.meters.meter import Allowance
 from executor.v1 import executor_pb2 as pb
 
@@ -24,6 +26,21 @@ _OF_THE_SANDBOX = ("memory_bytes", "cpu_cores", "processes", "disk_bytes")
 class LimitPolicy:
     default: pb.Limits
     most: pb.Limits
+
+    def within(self, quota: Quota) -> "LimitPolicy":
+        """For one tenant. A lower maximum lowers the default too."""
+        memory = min(filter(None, (quota.max_memory, quota.memory)), default=None)
+        bounds = {"memory_bytes": memory, "disk_bytes": memory and memory // 2}
+        bounds |= {"cpu_cores": quota.max_cores, "processes": quota.max_processes}  # type: ignore[dict-item]
+        if not (quota.max_timeout or any(bounds.values())):
+            return self
+        lowered = LimitPolicy(copy.deepcopy(self.default), copy.deepcopy(self.most))
+        for limits in (lowered.default, lowered.most):
+            for name, bound in bounds.items():
+                setattr(limits, name, min(bound or math.inf, getattr(limits, name)))
+            if quota.max_timeout and seconds(limits.timeout) > quota.max_timeout:
+                limits.timeout.FromNanoseconds(round(quota.max_timeout * 1e9))
+        return lowered
 
     def for_sandbox(self, asked: pb.Limits) -> pb.Limits:
         """For a new session, or a call without one. The result must not be changed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import importlib.metadata
 import re
@@ -53,6 +54,7 @@ class LocalService:
         """Running calls are answered with SANDBOX_LOST, and queued ones with NOT_SERVING."""
         self.makes_sandboxes = self.serves_sessions = False
         await asyncio.gather(self.calls.shut_down(), self.sessions.close())
+        self.scheduler.patrol.close()
 
     async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
         return await getattr(self, _METHODS[rpc])(request, caller)
@@ -113,6 +115,9 @@ class LocalService:
         self, request: pb.DownloadFileRequest, caller: Caller
     ) -> AsyncGenerator[pb.DownloadFileResponse]:
         session = await self.sessions.find(request.session_id, caller.tenant)
+        ticket = self.scheduler.admit(caller, 0)
+        caller.until_answered.callback(ticket.release)
+        await ticket.hold(1 << 20)  # the part that is on its way
         async with contextlib.aclosing(files.download(session, request.path)) as parts:
             async for part in parts:
                 yield part
@@ -127,7 +132,13 @@ class LocalService:
         self, request: pb.GetServerInfoRequest, caller: Caller
     ) -> pb.GetServerInfoResponse:
         _check_serving(bool(self._bash_version))
-        return await asyncio.to_thread(lambda: self._info)
+        info, policy = (
+            copy.deepcopy(await asyncio.to_thread(lambda: self._info)),
+            self.policy(caller),
+        )
+        info.default_limits.CopyFrom(policy.default)
+        info.max_limits.CopyFrom(policy.most)
+        return info
 
     @functools.cached_property
     def _info(self) -> pb.GetServerInfoResponse:
@@ -135,10 +146,11 @@ class LocalService:
             version=importlib.metadata.version("nsjail-executor"),
             languages={"python": self.host.environment.version, "bash": self._bash_version},
             packages=self.host.environment.packages(),
-            default_limits=self._policy.default,
-            max_limits=self._policy.most,
             enforcement=self.host.enforcer.kind,
         )
+
+    def policy(self, caller: Caller) -> limits.LimitPolicy:
+        return self._policy.within(self.scheduler.quotas.of(caller.tenant))
 
     async def _submit(self, request: pb.ExecuteRequest, caller: Caller, *, streamed: bool) -> Call:
         """Checks a request and queues it, or finds the call that it repeats."""
@@ -146,7 +158,7 @@ class LocalService:
             _check_serving(self.makes_sandboxes)
             return self._submit_alone(request, caller, self.calls, streamed)
         session = await self.sessions.find(request.session_id, caller.tenant)
-        allowed = self._policy.for_call(request.limits, session.limits)
+        allowed = self.policy(caller).for_call(request.limits, session.limits)
         checked = job.check(request, allowed, session.env)
         if repeated := session.replays.find(checked):
             repeated.attend(caller)
@@ -157,7 +169,7 @@ class LocalService:
     def _submit_alone(
         self, request: pb.ExecuteRequest, caller: Caller, calls: Calls, streamed: bool = False
     ) -> Call:
-        allowed = self._policy.for_sandbox(request.limits)
+        allowed = self.policy(caller).for_sandbox(request.limits)
         checked = job.check(request, allowed, limits.thread_variables(allowed))
         return calls.start(checked, Alone(checked, self.scheduler), caller, streamed=streamed)
 

@@ -13,16 +13,29 @@ from typing import Generic, Self, TypeVar
 from executor.guest.boot import linux
 from executor.guest.protocol import frames
 from executor.guest.protocol.frames import FrameError, Message
-from executor.guest.protocol.messages import MOST_DISPLAYS, Fork, Sealed, Unsealed
+from executor.guest.protocol.messages import (
+    MOST_DISPLAYS,
+    TRACE_SIGNAL,
+    WAKE_SIGNAL,
+    Checkpoint,
+    Checkpointed,
+    Died,
+    Fork,
+    Resumed,
+    Saved,
+    Sealed,
+    Unsealed,
+)
 
 from . import processes
+from .checkpoint import Checkpoints, Held
 from .errors import SandboxError
 from .jail import Jail
 from .pipes import Reader, Writer
 
 STDOUT, STDERR = 0, 1
-_SEAL_SECONDS = 120
-_HANDLES = {"stdout", "stderr", "messages", "keeper", "worker", "workspace", "mounts"}
+_SEAL_SECONDS, _RESUME_SECONDS = 120, 20
+_HANDLES = {"stdout", "stderr", "messages", "keeper", "worker", "workspace", "mounts", "disk"}
 _IDLE_FRAME_BYTES = 1 << 10
 _MOST_MESSAGES = 2 * MOST_DISPLAYS  # about one order
 _Answer = TypeVar("_Answer", bound=Message)
@@ -42,24 +55,36 @@ class Interpreter:
         # Once ended: its wait status, or None if the jail went down.
         self.wait_status: int | None = None
         self.broke_protocol = False
-        self._killed = False
+        self.killed = False  # with its keeper
+        self.doomed = False  # the worker alone is about to be
         self._handles: dict[str, int] = {}
         self._readers: dict[str, Reader] = {}
         self._decoder = frames.Decoder(_IDLE_FRAME_BYTES)
         self._exchange: Exchange[Message] | None = None
         self._last_id = self._messages = 0
+        self.checkpoints: Checkpoints | None = None
+        # Told when the variables may have changed, and the worker is idle again.
+        self.on_idle: Callable[[], None] = lambda: None
+        self.waiter: list[int] = []  # a successor's parent, once there is one
+        self._told_status: int | None = None
+        self._resumed: asyncio.Future[Resumed] | None = None
         self._channel, self._far_end = socket.socketpair()
         self._channel.setblocking(False)
         self._writer = Writer(self._channel)
 
     @property
     def alive(self) -> bool:
-        return not (self._killed or self.ended.is_set())
+        return not (self.killed or self.doomed or self.ended.is_set())
 
-    async def start(self, jail: Jail, order: Fork, passed: dict[str, int]) -> tuple[int, int]:
-        """Returns descriptors of the workspace and the mount namespace, once the seal is whole."""
+    @property
+    def is_idle(self) -> bool:
+        return self.alive and self._exchange is None
+
+    async def start(self, jail: Jail, order: Fork, passed: dict[str, int]) -> dict[str, int]:
+        """Returns the descriptors that are the sandbox's, once the seal is whole."""
         with self._far_end:
-            jail.fork(order, {"channel": self._far_end.fileno(), **passed}, self._on_end)
+            passed = {"channel": self._far_end.fileno(), **passed}
+            self._jail, self._fork_id = jail, jail.fork(order, passed, self._on_end)
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(channel := self._channel.fileno(), answered.set)
         patience = loop.call_later(_SEAL_SECONDS, answered.set)
@@ -82,7 +107,7 @@ class Interpreter:
             "messages": self._on_frames,
         }
         self._readers = {name: Reader(self._handles[name], take) for name, take in takers.items()}
-        return self._handles.pop("workspace"), self._handles.pop("mounts")
+        return {name: self._handles.pop(name) for name in ("workspace", "mounts", "disk")}
 
     def exchange(
         self, answer: type[_Answer], on_message: OnMessage | None = None, frame_bytes: int = 0
@@ -115,6 +140,11 @@ class Interpreter:
         # Only a worker that is still there vouches for its id.
         return found if processes.host_pid(self._handles["worker"]) == self.pids[0] else None
 
+    @property
+    def own_pids(self) -> list[int]:
+        """Processes beneath `pids` that the code did not start."""
+        return (self.checkpoints.pids if self.checkpoints else []) + self.pids[:1] + self.waiter
+
     def interrupt(self) -> None:
         for number in (signal.SIGINT, signal.SIGCONT):
             self._signal("worker", number)
@@ -126,9 +156,9 @@ class Interpreter:
 
     def signal_others(self, number: signal.Signals, *, sparing: Collection[int]) -> bool:
         """Signals what the code has started. Returns whether anything was alive."""
-        if not self.alive:
+        if self.killed:
             return False
-        others = processes.descendants(self.pids, sparing)
+        others = processes.descendants(self.pids, {*sparing, *self.own_pids})
         alive = [pid for pid in others if not processes.is_zombie(pid)]
         for pid in alive:
             processes.send(pid, number, within=self.namespace)
@@ -137,7 +167,62 @@ class Interpreter:
     def kill(self) -> None:
         """Kills the keeper, and so every process in its namespace."""
         self._signal("keeper", signal.SIGKILL)
-        self._killed = True
+        self.killed = True
+
+    def kill_worker(self) -> None:
+        """With a checkpoint the rest of the sandbox lives on, for that to take over."""
+        if not (self.checkpoints and self.checkpoints.ready):
+            return self.kill()
+        self.doomed = True
+        self._signal("worker", TRACE_SIGNAL)
+        asyncio.get_running_loop().call_later(0.02, self._kill_generation, self.generation)
+
+    def _kill_generation(self, generation: int) -> None:
+        if generation == self.generation:
+            self._signal("worker", signal.SIGKILL)
+
+    def order_checkpoint(self) -> None:
+        if self.checkpoints is None:
+            self.checkpoints = Checkpoints()
+            self._jail.let_outlast(self._fork_id)
+        self.checkpoints.drop()
+        self.checkpoints.due = False
+        self.checkpoints.awaited += 1
+        self.tell(Checkpoint())
+
+    async def resume(self) -> Resumed | None:
+        """Has the checkpoint of a dead worker take over, as the next generation."""
+        await self.ended.wait()
+        if self.killed or not (self.checkpoints and (copy := self.checkpoints.copy)):
+            return None
+        self._decoder = frames.Decoder(_IDLE_FRAME_BYTES)  # the worker may have left half a frame
+        self._resumed = asyncio.get_running_loop().create_future()
+        self.checkpoints.copy, self.waiter = None, [copy.pid]
+        copy.signal(WAKE_SIGNAL)
+        copy.signal(signal.SIGCONT)
+        try:
+            resumed = await asyncio.wait_for(self._resumed, _RESUME_SECONDS)
+            successor = Held.find([copy.pid], resumed.pid, self.namespace)
+        except TimeoutError:
+            successor = None
+        except asyncio.CancelledError:
+            self.kill()
+            raise
+        finally:
+            copy.close()
+        if self.killed or not successor:
+            self.kill()
+            return successor.close() if successor else None  # type: ignore[func-returns-value]
+        os.close(self._handles["worker"])
+        self._handles["worker"], self.pids[0] = successor.pidfd, successor.pid
+        self.generation += 1
+        self.checkpoints.due, self.checkpoints.awaited, self.wait_status = True, 0, None
+        self.doomed = False
+        self.ended.clear()
+        # Its parent tells of its end, unless the code has seen to it that there is none.
+        loop = asyncio.get_running_loop()
+        loop.add_reader(successor.pidfd, self._on_successor_gone)
+        return resumed
 
     def distrust(self) -> None:
         """Kills a worker that has talked nonsense."""
@@ -149,6 +234,10 @@ class Interpreter:
     def close(self) -> Callable[[], None]:
         """Kills it. Returns the rest of the work, which blocks until all its processes are gone."""
         self.kill()
+        if self.waiter:
+            asyncio.get_running_loop().remove_reader(self._handles["worker"])
+        if self.checkpoints:
+            self.checkpoints.close()
         for reader in self._readers.values():
             reader.stop()
         self._writer.stop()
@@ -164,14 +253,15 @@ class Interpreter:
         while self._handles:
             os.close(self._handles.popitem()[1])
 
-    def _signal(self, name: str, number: signal.Signals) -> None:
-        if name in self._handles and not self._killed:
+    def _signal(self, name: str, number: int) -> None:
+        if name in self._handles and not self.killed:
             with contextlib.suppress(ProcessLookupError):
                 linux.pidfd_send_signal(self._handles[name], number)
 
     def _attend(self, exchange: "Exchange[Message] | None") -> None:
         """With no exchange the worker counts as idle, and may cost the server little."""
         self._exchange, self._messages = exchange, 0
+        self._decoder.has_room = exchange.has_room if exchange else None
         self._last_id = (self._last_id + 1) % (1 << 32)
         self._decoder.limit = exchange.frame_bytes if exchange else _IDLE_FRAME_BYTES
         self._on_frames(b"")  # checks a frame that is under way against the new limit
@@ -184,14 +274,44 @@ class Interpreter:
                 self._messages += 1
                 if self._messages > _MOST_MESSAGES:
                     raise FrameError("too many messages")
-                if self._exchange and id == self._last_id:
+                if isinstance(message, Checkpointed | Resumed | Died):
+                    self._on_news(message)
+                elif self._exchange and id == self._last_id:
                     self._exchange.take(message)
         except ValueError:
             self.distrust()
 
+    def _on_news(self, news: Checkpointed | Resumed | Died) -> None:
+        if isinstance(news, Resumed):
+            if self._resumed and not self._resumed.done():
+                self._resumed.set_result(news)
+        elif isinstance(news, Died):
+            self._told_status = news.wait_status & 0xFF7F
+        elif self.checkpoints and self.checkpoints.awaited:
+            self.checkpoints.awaited -= 1
+            self.checkpoints.copy = Held.find(self.pids, news.pid, self.namespace)
+            if self.checkpoints.awaited or self.checkpoints.due:  # it is out of date already
+                self.checkpoints.drop()
+
+    def _on_successor_gone(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(self._handles["worker"])
+        self._await_status(20)
+
+    def _await_status(self, tries: int) -> None:
+        self._readers["messages"].read()
+        if self._told_status is None and tries and not self.killed:
+            asyncio.get_running_loop().call_later(0.05, self._await_status, tries - 1)
+            return
+        told, self._told_status = self._told_status, None
+        status = signal.SIGKILL if told is None or told & 0x7F == 0x7F else told
+        self._on_end(None if self._jail.ended.is_set() else status)
+
     def _on_end(self, wait_status: int | None) -> None:
         if "messages" in self._readers:
             self._readers["messages"].read()  # its last words
+        if self.checkpoints and not self.checkpoints.ready:
+            self.kill()
         self.wait_status = wait_status
         self.ended.set()
         self._writer.stop()
@@ -211,6 +331,7 @@ class Exchange(Generic[_Answer]):
     ) -> None:
         self._interpreter, self._kind, self._on_message = interpreter, answer, on_message
         self.frame_bytes = frame_bytes
+        self.has_room: Callable[[int], bool] | None = None  # see `Decoder`
         self._answer: _Answer | None = None
         self._over = asyncio.Event()
 
@@ -222,6 +343,8 @@ class Exchange(Generic[_Answer]):
 
     def __exit__(self, *_: object) -> None:
         self._interpreter._attend(None)
+        if self._kind is not Saved:
+            self._interpreter.on_idle()
 
     @property
     def over(self) -> bool:

@@ -4,21 +4,27 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Callable
 
 from executor.guest.boot import linux
 from executor.guest.protocol import frames
-from executor.guest.protocol.messages import NOT_FORKED, Ended, Fork
+from executor.guest.protocol.messages import NOT_FORKED, Ended, Fork, Outlast, Ping
 from executor.sandbox.host.blueprint import Blueprint
 
+from . import processes
 from .errors import SandboxError
 
 _START_SECONDS = 600  # emulated machines are slow
+# A template that misses a few pings is unhealthy, and one that misses many is replaced.
+_PING_SECONDS, _LATE_PINGS, _STUCK_PINGS = 1, 4, 60
 # Gets a worker's wait status, or None if the jail has gone down with it.
 OnEnd = Callable[[int | None], None]
+_log = logging.getLogger(__name__)
 
 
 class Jail:
@@ -26,6 +32,7 @@ class Jail:
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._on_end: dict[int, OnEnd] = {}
+        self._unanswered = 0
         self.ended = asyncio.Event()
         # Called when the template has died, and every sandbox with it.
         self.on_loss: set[Callable[[], None]] = set()
@@ -68,14 +75,49 @@ class Jail:
             raise SandboxError(self.last_words() or "the template did not start")
         self._loop.add_reader(self._socket, self._read)
 
-    def fork(self, order: Fork, passed: dict[str, int], on_end: OnEnd) -> None:
-        """Has the template fork a worker."""
+    def fork(self, order: Fork, passed: dict[str, int], on_end: OnEnd) -> int:
+        """Has the template fork a worker. Returns the order's id."""
         id = next(self._ids) % (1 << 32)
         try:
             frames.send_with(self._socket, id, order, passed)
         except OSError as error:
             raise SandboxError(f"the template takes no orders: {error.strerror}") from None
         self._on_end[id] = on_end
+        return id
+
+    def let_outlast(self, id: int) -> None:
+        """The keeper of that order's worker is no longer killed when the worker ends."""
+        with contextlib.suppress(OSError):
+            frames.send_with(self._socket, id, Outlast(), {})
+
+    async def watch(self) -> str:
+        """Returns, with the cause, when the template has died or is stuck for good."""
+        while True:
+            with contextlib.suppress(OSError):
+                frames.send_with(self._socket, 0, Ping(), {})
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ended.wait(), _PING_SECONDS)
+                return self.last_words() or "the template was killed"
+            # Counted, not timed, so that a server that was itself held up blames nobody.
+            self._unanswered += 1
+            if self._unanswered > _STUCK_PINGS:
+                return "the template or its nursery has stopped answering"
+            if self._unanswered == _LATE_PINGS + 1:
+                _log.warning("a template does not answer")
+            if self.is_stuck:
+                self._wake()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._unanswered > _LATE_PINGS
+
+    def _wake(self) -> None:
+        """One that was only stopped goes on, and its sessions lose nothing."""
+        with contextlib.suppress(OSError):
+            for template in processes.children([self._process.pid]):
+                within = processes.namespace(template)
+                for pid in (template, *processes.children([template])[:1]):
+                    processes.send(pid, signal.SIGCONT, within=within)
 
     def last_words(self) -> str:
         lines = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
@@ -105,6 +147,8 @@ class Jail:
         if isinstance(message, Ended):
             status = message.wait_status
             self._on_end.pop(id)(None if status == NOT_FORKED else status)
+        elif isinstance(message, Ping):
+            self._unanswered = 0
         else:
             self._lose()
 

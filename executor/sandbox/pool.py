@@ -63,7 +63,7 @@ class Pool:
 
     @property
     def working(self) -> bool:
-        return any(template.jail for template in self._templates.values())
+        return any(each.jail and not each.jail.is_stuck for each in self._templates.values())
 
     async def start(self) -> None:
         """Returns once the lean template can fork. The others load meanwhile."""
@@ -110,15 +110,15 @@ class Pool:
         if patient or not self.working:
             await best.settled.wait()
         for template in (best, *reversed(self._templates.values())):
-            if template.jail:
+            if template.jail and not template.jail.is_stuck:
                 return template
-        raise SandboxError(best.failure)
+        raise SandboxError(best.failure or "no template answers")
 
     async def _take(self, template: _Template, allowance: Allowance) -> Sandbox:
         while template.spares and _is_dead(template.spares[0]):
             _close_made(template.spares.popleft())
             self._refill(template)
-        if template.spares and allowance.disk_bytes == self._usual.disk_bytes:
+        if template.spares:
             making = template.spares.popleft()
             if not (template.spares and template.spares[0].done()):
                 self._refill(template)
@@ -187,8 +187,7 @@ class Pool:
             template.settled.set()
             self._refill(template)
             _log.info("template ready", extra={"template": template.name})
-            await jail.ended.wait()
-            template.failure = jail.last_words() or "the template was killed"
+            template.failure = await jail.watch()
             template.settled.clear()
         finally:
             template.jail = None

@@ -92,6 +92,38 @@ def is_zombie(pid: int) -> bool:
     return found is None or (found.state == b"Z" and found.threads <= 1)
 
 
+def is_runnable(thread: str) -> bool:
+    return (found := stat(thread)) is not None and found.state == b"R"
+
+
+def delay_seconds(thread: str) -> float:
+    """How long it has waited for a core. Zero where the kernel does not count that."""
+    try:
+        return int(read(f"/proc/{thread}/schedstat").split()[1]) / 1e9
+    except (*GONE, IndexError):
+        return 0
+
+
+def inner_pid(pid: int) -> int | None:
+    """Its id in its own pid namespace."""
+    with contextlib.suppress(*GONE):
+        return int(read(f"/proc/{pid}/status").partition(b"NSpid:")[2].split(b"\n")[0].split()[-1])
+    return None
+
+
+def private_bytes(pid: int) -> int:
+    """What its end would free."""
+    with contextlib.suppress(*GONE, PermissionError):
+        text = read(f"/proc/{pid}/smaps_rollup") + read(f"/proc/{pid}/status")
+        return sum(map(int, re.findall(rb"(?:Private_Dirty|VmPTE):\s+(\d+)", text))) << 10
+    return 0
+
+
+def set_oom_score(pid: int, adjustment: int) -> None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", 0) as file:
+        file.write(b"%d" % adjustment)
+
+
 def mapped_inodes(pids: Iterable[int]) -> set[int]:
     """Of the files that these have mapped as shared, which they can change with no other trace."""
     found: set[int] = set()

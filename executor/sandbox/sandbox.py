@@ -1,24 +1,34 @@
 """A sandbox: private files, a meter, and an interpreter. It is never used twice."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
+import math
 import os
+import signal
+import sys
+import time
 from collections.abc import Callable
 
+from executor.guest.boot import linux
 from executor.guest.protocol import places
 from executor.guest.protocol.frames import FrameError
 from executor.guest.protocol.messages import Claim, Fork, Warm
 from executor.sandbox.host.users import Users
 from executor.sandbox.meters.meter import Allowance, Enforcer, Meter
 
+from . import processes
 from .errors import SandboxError
 from .interpreter import Interpreter
 from .jail import Jail
 from .janitor import Janitor
 from .workspace import Workspace
 
-_IDLE_CORES = 0.1
+_IDLE_CORES, _LEAST_CORES = 0.1, 0.01
+# So that the copy is forked once the answer has left.
+_CHECKPOINT_SECONDS = 0.003
+_COPY_BYTES = 4 << 20  # its page tables, and what it writes as it pauses
 
 
 class Sandbox:
@@ -32,7 +42,17 @@ class Sandbox:
         self.jail, self.allowance, self._janitor = jail, allowance, janitor
         self._interpreters: set[Interpreter] = set()
         self._mounts: int | None = None
-        self._cores: float | None = None  # in force; None until it is leased
+        self._disk: int | None = None  # until it is leased
+        self._idle_cores: float | None = None
+        self._weight = 1.0
+        self.on_throttle: Callable[[], None] = lambda: None  # and on its end
+        # Set below its limit while there is no room for all of that.
+        self.cap_bytes: int | None = None
+        self._cap_cause = "", 0.0
+        self._rolls_back, self._checkpoints_allowed = False, True
+        self.checkpoint_bytes = 0  # by which the limit is raised for the copy
+        self._renewal: asyncio.TimerHandle | None = None
+        self.own_kills, self._victim = 0, 0
         self.closed = False
         self.on_close: list[Callable[[], None]] = []
         # Run last first, once the processes are gone.
@@ -53,12 +73,19 @@ class Sandbox:
             raise
 
     def warm(self, with_pandas: bool) -> None:
-        if self._cores is None and not self.closed:
+        if self._disk is not None and not self.closed:
             self.interpreter.tell(Warm(with_pandas))
 
     def lease(self, allowance: Allowance) -> None:
         """Fits a spare to the call or session that gets it."""
-        self.allowance, self._cores = allowance, allowance.cpu_cores
+        assert self._disk is not None
+        disk, self._disk = self._disk, None
+        try:
+            if allowance.disk_bytes != self.allowance.disk_bytes:
+                linux.resize(disk, allowance.disk_bytes)
+        finally:
+            os.close(disk)
+        self.allowance = allowance
         self.meter.allow(allowance)
         self.meter.watch(self.interpreter, self.workspace)
 
@@ -75,21 +102,138 @@ class Sandbox:
     async def replace_interpreter(self) -> None:
         successor = await self.add_interpreter()
         successor.tell(Claim(places.CALL_TAG))
-        successor.on_output = self.interpreter.on_output
+        successor.on_output, successor.on_idle = self.interpreter.on_output, self._on_idle
         self.dismiss(self.interpreter)
-        self.interpreter = successor
+        self.interpreter, self.checkpoint_bytes = successor, 0
+        self._apply()
 
     def dismiss(self, interpreter: Interpreter) -> None:
         if interpreter in self._interpreters:
             self._interpreters.remove(interpreter)
             self._janitor.add([interpreter.close()])
 
-    def throttle(self) -> None:
+    # CPU and memory, within its allowance.
+
+    @property
+    def throttled(self) -> bool:
+        return self._idle_cores is not None
+
+    def throttle(self, cores: float = _IDLE_CORES) -> None:
         """Between a session's calls, its background processes get little CPU."""
-        self._give_cores(min(self.allowance.cpu_cores, _IDLE_CORES))
+        was_awake, self._idle_cores = not self.throttled, min(max(cores, _LEAST_CORES), _IDLE_CORES)
+        with contextlib.suppress(OSError):
+            self._apply()
+        if was_awake and not self.closed:
+            self._rank_for_oom()
+            self.on_throttle()
 
     def unthrottle(self) -> None:
-        self._give_cores(self.allowance.cpu_cores)
+        if self.throttled and not self.closed:
+            self._idle_cores, self._weight = None, 1
+            self._apply()
+            self._rank_for_oom()
+            self.on_throttle()
+
+    def set_weight(self, weight: float) -> None:
+        self._weight = weight
+        self._apply()
+
+    def cap_memory(self, size: int, cause: str) -> None:
+        lower = size < self.allowance.memory_bytes + self.checkpoint_bytes
+        if lower:
+            self._cap_cause = cause, time.monotonic()
+        if (cap := size >> 20 << 20 if lower else None) != self.cap_bytes:
+            self.cap_bytes = cap
+            self._apply()
+
+    @property
+    def shortage(self) -> str:
+        """Why it has lately had less memory than its limit, if it has."""
+        cause, at = self._cap_cause
+        return cause if self.cap_bytes or time.monotonic() - at < 1 else ""
+
+    def memory_kills(self) -> int:
+        """How many there have been. With a checkpoint, this is also where the limit is held."""
+        limit, checkpoints = self.allowance.memory_bytes, self.interpreter.checkpoints
+        if self.checkpoint_bytes and checkpoints and self.interpreter.alive:
+            over = self.meter.memory_bytes(exact_above=limit) - limit
+            kept = checkpoints.private_bytes() if over > 0 else None
+            # Measured again, since the copy's share may have grown meanwhile, or both have fallen.
+            if kept is not None and min(over, self.meter.memory_bytes() - limit) > kept:
+                self._kill_largest()
+        return self.meter.memory_kills() + self.own_kills
+
+    def _kill_largest(self) -> None:
+        interpreter = self.interpreter
+        if self._victim and not processes.is_zombie(self._victim):
+            return
+        others = processes.descendants(interpreter.pids, interpreter.own_pids)
+        self._victim = max((interpreter.pids[0], *others), key=processes.private_bytes)
+        self.own_kills += 1
+        if self._victim == interpreter.pids[0]:
+            interpreter.kill_worker()
+        else:
+            processes.send(self._victim, signal.SIGKILL, within=interpreter.namespace)
+
+    def _rank_for_oom(self) -> None:
+        """Should the kernel have to choose after all, an idle session's variables go last."""
+        if self.interpreter.alive:
+            with contextlib.suppress(OSError):
+                processes.set_oom_score(self.interpreter.pids[0], 100 if self.throttled else 1000)
+
+    def _apply(self) -> None:
+        if self.closed:
+            return
+        given, raised = self.allowance, self.checkpoint_bytes
+        in_force = Allowance(
+            min(given.memory_bytes + raised, self.cap_bytes or sys.maxsize),
+            min(given.cpu_cores, self._idle_cores or math.inf),
+            given.processes + (1 + bool(self.interpreter.waiter) if raised else 0),
+            given.disk_bytes,
+            0 if self.throttled else self._weight,
+        )
+        self.meter.allow(in_force)
+
+    # Checkpoints.
+
+    def keep_checkpoints(self) -> None:
+        """From now on, a paused copy of the worker is forked after its variables change."""
+        if not self._rolls_back:
+            self._rolls_back, self.interpreter.on_idle = True, self._on_idle
+            self._on_idle()
+
+    def allow_checkpoints(self, allowed: bool) -> None:
+        self._checkpoints_allowed = allowed
+        if not allowed and (checkpoints := self.interpreter.checkpoints):
+            checkpoints.drop()
+            checkpoints.due = True
+
+    def renew_checkpoint(self) -> None:
+        """Orders one, if one is due. The worker makes it before it takes its next order."""
+        interpreter, limit = self.interpreter, self.allowance.memory_bytes
+        if self._renewal:
+            self._renewal.cancel()
+            self._renewal = None
+        due = interpreter.checkpoints is None or interpreter.checkpoints.due
+        if not (self._rolls_back and due and interpreter.is_idle) or self.closed:
+            return
+        if interpreter.checkpoints:
+            interpreter.checkpoints.drop()
+        if self._checkpoints_allowed:
+            # What the worker frees or rewrites, the copy still holds. That is not the code's doing.
+            with contextlib.suppress(OSError):
+                used = min(self.meter.recent_memory_bytes() + _COPY_BYTES, limit)
+                if not self.checkpoint_bytes // 2 < used <= self.checkpoint_bytes:
+                    self.checkpoint_bytes = min(used + used // 4, limit)
+                self._apply()
+                interpreter.order_checkpoint()
+
+    def _on_idle(self) -> None:
+        if self.interpreter.checkpoints:
+            self.interpreter.checkpoints.due = True
+        if self._rolls_back and not self._renewal:
+            loop = asyncio.get_running_loop()
+            self._renewal = loop.call_later(_CHECKPOINT_SECONDS, self.renew_checkpoint)
 
     def close(self) -> None:
         if self.closed:
@@ -97,18 +241,17 @@ class Sandbox:
         burials = [interpreter.close() for interpreter in self._interpreters]
         self._interpreters.clear()
         # Dying takes CPU too, and the janitor waits for it.
-        if self._cores is not None and self._cores < 1:
-            with contextlib.suppress(OSError):
-                self._give_cores(1)
+        if self._remains and (self.throttled or self.allowance.cpu_cores < 1):
+            self.allowance = dataclasses.replace(self.allowance, cpu_cores=1)
+            self._idle_cores, self._weight = None, 1
+            with contextlib.suppress(OSError, AttributeError):  # it may never have had a meter
+                self._apply()
         self.closed = True
+        if self._disk is not None:
+            os.close(self._disk)
         for action in self.on_close:
             action()
         self._janitor.add([*burials, *reversed(self._remains)])
-
-    def _give_cores(self, cores: float) -> None:
-        if cores != self._cores and not self.closed:
-            self.meter.allow(dataclasses.replace(self.allowance, cpu_cores=cores))
-            self._cores = cores
 
     async def _fork(self, generation: int) -> Interpreter:
         if self.closed:
@@ -132,10 +275,11 @@ class Sandbox:
                 os.close(descriptor)
         self._interpreters.add(forked)
         if self._mounts is None:
-            self.workspace, self._mounts = Workspace(handles[0]), handles[1]
+            self.workspace = Workspace(handles["workspace"])
+            self._mounts, self._disk = handles["mounts"], handles["disk"]
             self._remains += [self.workspace.close, functools.partial(os.close, self._mounts)]
         else:
-            self._janitor.add([functools.partial(os.close, handle) for handle in handles])
+            self._janitor.add([functools.partial(os.close, handle) for handle in handles.values()])
         if self.closed:
             self.dismiss(forked)
             raise SandboxError("the sandbox has ended")

@@ -96,7 +96,9 @@ class Workspace:
             folder = folders.pop()
             try:
                 descriptor = self._open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
-            except OSError:
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    raise
                 continue
             try:
                 yield from _scan(descriptor, folder, folders, steps)

@@ -41,6 +41,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
             queued=sizes.queued,
             sessions=sizes.sessions,
             memory_bytes=sizes.total_memory_bytes,
+            cores=sizes.cores,
         )
         sessions = Sessions(
             scheduler,

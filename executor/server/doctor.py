@@ -140,8 +140,7 @@ async def _protections(engine: LocalService) -> AsyncGenerator[Finding]:
 
 def _access(settings: Settings, host: Host) -> Finding:
     try:
-        access.load_tls(settings)
-        access.check_exposure(settings, access.load_tokens(settings), host.no_cgroup)
+        access.Access(settings).check_exposure(host.no_cgroup)
     except HostError as error:
         return Finding("FAIL", "access", str(error))
     if settings.allow_unauthenticated:

@@ -12,14 +12,17 @@ from collections.abc import Coroutine
 from typing import Any
 
 from executor.access.address import Address
-from executor.access.tokens import Tokens
+from executor.engine.limits import seconds
 from executor.engine.local import LocalService
+from executor.engine.run.job import Job
 from executor.engine.service import Service
 from executor.server.cluster import router
 from executor.server.grpc.listener import Listener, listen
 from executor.server.telemetry import logs
 
-from . import access, assembly
+from . import assembly
+from .access import Access
+from .intake import Intake
 from .settings import Settings
 from .sizing import Sizing
 
@@ -60,19 +63,26 @@ class _Stop:
 async def serve(settings: Settings) -> None:
     """Raises HostError if this host cannot serve safely."""
     stop = _Stop(with_stdin=settings.stop_with_stdin)
-    tokens, replicas = access.load_tokens(settings), router.configure(settings)
+    access = Access(settings)
+    replicas = router.configure(settings, access)
     async with contextlib.AsyncExitStack() as stack:
         engine, sizes = await stack.enter_async_context(assembly.build(settings))
-        access.check_exposure(settings, tokens, engine.host.no_cgroup)
+        access.check_exposure(engine.host.no_cgroup)
+        engine.scheduler.set_quotas(access.quotas.value)
+        access.quotas.on_change.append(engine.scheduler.set_quotas)
+        engine.scheduler.patrol.has_tenants = access.gate.has_tenants
         engine.calls.observers.append(logs.log_execution)
         routed = None
         if replicas:
-            routed, engine.sessions.new_id = router.Router(engine, *replicas), replicas[0].new
+            routed, engine.sessions.new_id = (
+                router.Router(engine, *replicas, settings.replicas),
+                replicas[0].new,
+            )
             stack.push_async_callback(routed.peers.close)
         service = routed or engine
         secrets = replicas[0].secrets if replicas else []
         listener, addresses = await _open_listeners(
-            stack, settings, engine, sizes, tokens, service, secrets
+            stack, settings, engine, sizes, access, service, secrets
         )
         stack.push_async_callback(engine.close)  # while its callers can still be answered
         if routed and settings.advertise:
@@ -84,6 +94,7 @@ async def serve(settings: Settings) -> None:
         _log.info("serving", extra=addresses)
         while not stop.asked.is_set():
             await listener.set_healthy(engine.host.pool.working)
+            access.refresh()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
         await listener.set_healthy(False)
@@ -96,15 +107,23 @@ async def _open_listeners(
     settings: Settings,
     engine: LocalService,
     sizes: Sizing,
-    tokens: Tokens,
+    access: Access,
     service: Service,
     replica_secrets: list[bytes],
 ) -> tuple[Listener, dict[str, Address]]:
     """gRPC's listener, and the addresses of all. What is off is not even imported."""
     # Room for file transfers and health checks, and for refusals to carry their reason.
-    most_calls = 2 * (sizes.running + sizes.queued) + 1024
+    most_calls = sizes.running + sizes.queued + 1024
+    intake = Intake(lambda: len(engine.sessions))
     listener = await stack.enter_async_context(
-        listen(settings, service, tokens, most_calls=most_calls)
+        listen(
+            settings,
+            service,
+            access,
+            intake,
+            most_calls=most_calls,
+            most_connections=sizes.connections,
+        )
     )
     addresses = {"address": listener.address}
     if address := settings.http_listen:
@@ -112,10 +131,15 @@ async def _open_listeners(
         from executor.server.http import listener as http_listener
 
         app = http_app.make(
-            service, tokens, address, replica_secrets, lambda: bool(listener.healthy)
+            service,
+            access,
+            address,
+            sizes.connections,
+            replica_secrets,
+            lambda: bool(listener.healthy),
         )
         addresses["http_address"] = await stack.enter_async_context(
-            http_listener.listen(address, app, access.load_https(settings))
+            http_listener.listen(address, app, access.https(), sizes.connections)
         )
     if address := settings.metrics_listen:
         from executor.server.telemetry import listener as metrics_listener
@@ -135,7 +159,15 @@ async def _drain(
     engine.makes_sandboxes, engine.serves_sessions = False, settings.drain_sessions
     _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
     deadline = time.monotonic() + settings.shutdown_grace
+
+    def may_start(job: Job, in_session: bool) -> bool:
+        """No call starts that might have to be killed, unless sessions were to be served on."""
+        left = deadline - time.monotonic()
+        early = settings.drain_sessions and in_session and left > settings.shutdown_grace / 2
+        return early or seconds(job.limits.timeout) < left
+
     while not stop.now and time.monotonic() < deadline:
+        engine.calls.drain(may_start)
         if not (
             engine.scheduler.admitted
             or any(settings.drain_sessions or each.busy for each in engine.sessions)

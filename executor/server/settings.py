@@ -59,7 +59,11 @@ class Settings(BaseModel):
     tls_client_ca: FilePath | None = None
     """Require of each client a certificate that one of these has signed."""
     allow_unauthenticated: bool = False
-    """Listen beyond loopback with neither tokens nor client certificates."""
+    """With neither tokens nor client certificates, answer to anyone, also beyond loopback."""
+    allow_user: list[str] = []
+    """With neither, a local user to answer to beside the server's own and root. May be repeated."""
+    quotas_file: Path | None = None
+    """What each tenant may use, in TOML."""
 
     python: Path = Path(sys.executable)
     """The virtual environment, or interpreter, that code runs in. Default: the server's."""
@@ -111,7 +115,7 @@ class Settings(BaseModel):
     max_running: Count | None = None
     """Executions at once. Default: 8 for each core."""
     max_queued: Annotated[int, Field(ge=0, lt=1 << 22)] | None = None
-    """Executions that wait for a turn. Default: 4 for each that can run."""
+    """Executions that wait for a turn. Default: 8192, as far as 256MiB hold them."""
     max_sessions: Annotated[int, Field(ge=0, le=10_000)] | None = None
     """Open sessions. Default: one for each 16MiB of the total, as far as descriptors allow."""
 
@@ -126,6 +130,8 @@ class Settings(BaseModel):
 
     advertise: Annotated[HostAndPort, AfterValidator(_reachable)] | None = None
     """The HOST:PORT at which other replicas reach this one."""
+    replicas: list[HostAndPort] = []
+    """HOST:PORT of a replica, or a name for several, to list sessions across. May be repeated."""
     replica_secret_file: FilePath | None = None
     """A secret that all replicas share, with which session ids are signed."""
     replica_ca: FilePath | None = None

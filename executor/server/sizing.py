@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from executor.engine.limits import LimitPolicy
+from executor.engine.scheduler import MOST_QUEUED
 from executor.sandbox.errors import HostError
 from executor.sandbox.host.machine import Machine
 from executor.v1 import executor_pb2 as pb
@@ -15,7 +16,7 @@ from .settings import Settings
 # The server and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
 _OWN_BYTES = 512 << 20
-_DESCRIPTORS_EACH = 8  # that the server holds for a sandbox
+_DESCRIPTORS_EACH = 10  # that the server holds for a sandbox
 _N = TypeVar("_N", int, float)
 
 
@@ -28,6 +29,8 @@ class Sizing:
     queued: int
     sessions: int
     idle_seconds: float
+    cores: float
+    connections: int  # on each listener
 
 
 def size(settings: Settings, machine: Machine) -> Sizing:
@@ -64,9 +67,11 @@ def size(settings: Settings, machine: Machine) -> Sizing:
     default.timeout.FromNanoseconds(round(timeout * 1e9))
 
     running = settings.max_running or 8 * math.ceil(machine.cores)
-    queued = 4 * running if settings.max_queued is None else settings.max_queued
+    queued = MOST_QUEUED if settings.max_queued is None else settings.max_queued
     # Half of the descriptors are left for connections.
-    room = _raise_descriptor_limit() // 2 // _DESCRIPTORS_EACH - running - 4 * settings.spares
+    descriptors = _raise_descriptor_limit()
+    # Tenants who are below their share may pass a bound by half.
+    room = descriptors // 2 // _DESCRIPTORS_EACH * 2 // 3 - running - 4 * settings.spares
     sessions = settings.max_sessions
     return Sizing(
         policy=LimitPolicy(default, most),
@@ -74,6 +79,8 @@ def size(settings: Settings, machine: Machine) -> Sizing:
         total_processes=machine.processes // 2,
         running=running,
         queued=queued,
+        cores=machine.cores,
+        connections=min(descriptors // 5, 4096),
         sessions=max(min(total // (16 << 20), room, 10_000), 1) if sessions is None else sessions,
         idle_seconds=_default(settings, "idle_timeout", 3600.0, settings.max_idle_timeout),
     )

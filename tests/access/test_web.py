@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from executor.access.address import Address
+from executor.access.gate import Gate
 from executor.access.tokens import Tokens
 from executor.access.web import Guard
 
@@ -16,12 +18,14 @@ def post(headers, *, tokens="", address="127.0.0.1:8000"):
     owners, sent = [], []
 
     async def app(scope, receive, send):
-        owners.append(scope["owner"])
+        owners.append(scope["tenant"])
 
     async def send(message):
         sent.append(message)
 
-    guard = Guard(app, tokens=Tokens.load(tokens), address=address)
+    guard = Guard(
+        app, gate=Gate(Tokens.load(tokens), open_to_all=True), address=Address.parse(address)
+    )
     asyncio.run(guard({"type": "http", "method": "POST", "headers": pairs}, None, send))
     if owners:
         return owners[0]

@@ -95,7 +95,8 @@ def test_each_rewrite_of_a_file_is_reported(api_session):
     assert not api_session.run("open('a').read()").files
 
 
-def test_a_crash_loses_the_variables_but_not_the_files(api_session):
+def test_with_no_rollback_a_crash_loses_the_variables_but_not_the_files(api):
+    api_session = ApiSession(api, api.call("CreateSession", rollback=False).session.id)
     crashed = api_session.run("import os\nx = 1\nopen('a', 'w').close()\nos.abort()")
     assert crashed.state_lost and "are gone" in crashed.code_output
     after = api_session.run("import os\n'x' in globals(), os.listdir()")

@@ -34,6 +34,7 @@ def on_host(server, session):
     )
 
     def named(name):
+        # The oldest, since a worker's paused copy has its name.
         for process in server.descendants():
             try:
                 if process.name() == name:

@@ -31,9 +31,10 @@ def test_stdin_of_a_call_that_never_ran_is_dropped(api_session):
     assert api_session.value("import sys; sys.stdin.read()") == ""
 
 
-def test_a_workspace_that_the_code_has_locked_still_takes_a_new_worker(api_session):
-    assert api_session.run("import os; os.chmod('.', 0); os.abort()").state_lost
-    assert api_session.value("6 * 7") == 42
+def test_a_workspace_that_the_code_has_locked_still_takes_a_new_worker(api):
+    with api.session(rollback=False) as session:
+        assert session.run("import os; os.chmod('.', 0); os.abort()").state_lost
+        assert session.value("6 * 7") == 42
 
 
 def test_code_that_has_used_up_its_descriptors_keeps_its_variables(api_session):
@@ -50,17 +51,17 @@ def test_output_cut_between_calls_is_flagged(api_session):
     assert response.truncated and response.stdout_truncated and response.stdout.endswith("20000\n")
 
 
-def test_code_that_cannot_be_measured_does_not_go_on():
-    code = "import time; open('runs', 'a').write('x'); print('on'); time.sleep(600)"
-    with start_server() as server, server.api.session() as session:
-        events = session.stream(code, request_id="once")
+def test_running_out_of_descriptors_costs_no_variables_and_no_limit():
+    with start_server("--allow-unauthenticated") as server, server.api.session() as session:
+        code = "import time; kept = 1; print('on'); time.sleep(600)"
+        events = session.stream(code, limits={"timeout": duration(2)})
         next(event for event in events if event.stdout)
         process = psutil.Process(server.process.pid)
         limits = process.rlimit(resource.RLIMIT_NOFILE)
         process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
-            assert refusal(list, events)[0] == "SANDBOX_LOST"
+            assert list(events)[-1].done.status == pb.STATUS_TIME_LIMIT
+            assert refusal(session.run, "kept = 2")[0] == "SERVER_BUSY"
         finally:
             process.rlimit(resource.RLIMIT_NOFILE, limits)
-        assert refusal(session.run, code, request_id="once")[0] == "SANDBOX_LOST"
-        assert session.value("'time' in globals(), open('runs').read()") == (False, "x")
+        assert session.value("kept") == 1

@@ -34,7 +34,12 @@ def test_a_sandboxs_process_takes_only_the_interpreter(server, api, api_session,
         events = in_progress(api_session)
         {"worker": worker, "keeper": keeper}[victim].kill()
         done = list(events)[-1].done
-        assert (done.status, done.exit_code, done.state_lost) == (pb.STATUS_CRASHED, 137, True)
+        assert (done.status, done.exit_code, done.state_lost) == (
+            pb.STATUS_CRASHED,
+            137,
+            victim == "keeper",
+        )
+        assert done.rolled_back == (victim == "worker")
         after = api_session.run("open('file').read()")
         assert (after.result, after.state_lost, neighbour.value("kept")) == ("'kept'", False, 1)
 
@@ -61,7 +66,7 @@ def test_an_upload_whose_writer_dies_leaves_nothing_and_can_be_repeated(server, 
 def test_a_worker_that_dies_over_a_calls_files_leaves_none_of_them(api_session):
     api_session.run("import os; os.rename = lambda *_, **__: os._exit(1)")
     died = api_session.run("1", files=[{"path": "file", "content": bytes(MIB)}])
-    assert died.state_lost
+    assert died.rolled_back
     assert api_session.value("import os; os.listdir()") == []
 
 
@@ -72,14 +77,17 @@ def descriptors(process):
     return []
 
 
-def test_a_death_between_calls_is_reported_once(server, api_session):
+@pytest.mark.parametrize("victim", ["worker", "keeper"])
+def test_a_death_between_calls_is_reported_once(server, api_session, victim):
     worker, keeper = on_host(server, api_session)
-    worker.kill()
-    wait_until(lambda: not keeper.is_running())
-    time.sleep(0.1)
-    first, second = api_session.run("1"), api_session.run("2")
-    assert (first.status, first.state_lost, second.state_lost) == (pb.STATUS_OK, True, False)
-    assert "replaced" in first.code_output
+    wait_until(lambda: any(child.name() == worker.name() for child in worker.children()))
+    {"worker": worker, "keeper": keeper}[victim].kill()
+    wait_until(lambda: not worker.is_running())
+    api_session.call("GetSession")  # by its answer the server has heard of the death
+    first, second = api_session.run("'os' in globals()"), api_session.run("2")
+    assert (first.rolled_back, first.state_lost) == (victim == "worker", victim == "keeper")
+    assert first.result == str(victim == "worker") and "interpreter had" in first.code_output
+    assert second.code_output == "2\n"
 
 
 @pytest.mark.parametrize("victim", ["template", "nsjail", "nursery"])

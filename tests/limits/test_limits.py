@@ -31,7 +31,7 @@ def test_time_limit_keeps_output(api_session, stall, exit_code):
     limits = {"timeout": duration(0.5 * PATIENCE)}
     response = api_session.run(f"print('before', end='')\n{stall}", limits=limits)
     assert (response.status, response.exit_code) == (pb.STATUS_TIME_LIMIT, exit_code)
-    assert (response.stdout, response.state_lost) == ("before", exit_code == 137)
+    assert (response.stdout, response.rolled_back) == ("before", exit_code == 137)
     assert response.usage.wall_time.ToMilliseconds() >= 500 * PATIENCE
 
 
@@ -165,7 +165,7 @@ def test_uploads_count_as_memory(api):
     with api.session(limits=SMALL) as session:
         session.upload("data", bytes(60 * MIB))
         response = session.run("block = b'm' * (90 << 20)\nimport time; time.sleep(5)")
-        assert (response.status, response.state_lost) == (pb.STATUS_MEMORY_LIMIT, True)
+        assert (response.status, response.rolled_back) == (pb.STATUS_MEMORY_LIMIT, True)
         # The next worker is held to the same limit, and is not blamed for the last one's kill.
         assert session.value("import os; os.path.getsize('data')") == 60 * MIB
         assert session.run(HOG).status == pb.STATUS_MEMORY_LIMIT

@@ -10,6 +10,7 @@ from grpc_status import rpc_status
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal
+from executor.server.access import Access
 from executor.server.cluster.peers import Peers
 from executor.server.cluster.session_ids import SessionIds
 from executor.server.settings import Settings
@@ -81,7 +82,7 @@ def test_a_draining_replica_finishes_what_it_forwards(secret, other):
 
 def test_connections_are_shared_bounded_and_closed(other):
     async def use(one, two, three):
-        peers = Peers(Settings(), most=2)
+        peers = Peers(Settings(), Access(Settings()), most=2)
         async with peers.connect(one.address), peers.connect(one.address):
             async with peers.connect(two.address):
                 with pytest.raises(Refusal) as caught:

@@ -156,7 +156,7 @@ def test_a_mount_in_the_workspace_is_not_among_a_sessions_files(own):
         assert [file.path for file in session.call("ListFiles").files] == ["rows.csv"]
         assert refusal(session.download, "reference/rows.csv")[0] == "FILE_NOT_FOUND"
         assert "read-only" in refusal(session.upload, "reference/new", b"")[1]
-        assert session.run("import os; os.abort()").state_lost
+        assert session.run("import os; os.abort()").rolled_back
         assert session.bash("cat reference/rows.csv").stdout == "1,2\n"
 
 

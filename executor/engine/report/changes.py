@@ -44,6 +44,13 @@ class Changes:
     def collect(self) -> tuple[list[Entry], bool]:
         """What has changed since the last time, by path, and whether some could not be named."""
         known, self._known = self._known, {}
+        try:
+            return self._compare(known)
+        except OSError:  # such as no descriptor left; the next call will tell
+            self._known = known
+            return [], True
+
+    def _compare(self, known: dict[int, _Known]) -> tuple[list[Entry], bool]:
         self._budget = self._sandbox.allowance.disk_bytes
         changed, touched, unnamed, now = [], set(), False, time.time_ns()
         for entry in self.workspace.walk():

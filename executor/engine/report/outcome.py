@@ -23,10 +23,10 @@ class Outcome:
     displays_left_out: bool = False
     broke_protocol: bool = False
     in_session: bool = False
-    disk_usage: tuple[int, int] = (
-        0,
-        0,
-    )  # bytes and inodes; measured only if the code may have failed
+    # Bytes and inodes, measured only if the code may have failed.
+    disk_usage: tuple[int, int] = (0, 0)
+    # Why the code met a lower memory limit than its own, if it did.
+    shortage: str = ""
     # For memory, during or before this call, and started by an earlier one.
     background_killed: bool = False
     # A session's worker died before this execution, or during it.

@@ -14,7 +14,6 @@ from executor.sandbox.workspace import Entry, Workspace
 from executor.v1 import executor_pb2 as pb
 
 from . import summary
-from .changes import Changes
 from .outcome import Outcome
 
 _FIXED_BYTES = 512  # ids, times, usage and flags
@@ -41,12 +40,17 @@ def describe(path: str, size: int, executable: bool) -> pb.File:
     return pb.File(path=path, size_bytes=size, mime_type=kind, executable=executable or None)
 
 
-def fill(response: pb.ExecuteResponse, job: Job, outcome: Outcome, changes: Changes) -> None:
+def fill(
+    response: pb.ExecuteResponse,
+    job: Job,
+    outcome: Outcome,
+    changed: list[Entry],
+    workspace: Workspace,
+) -> None:
     """`response` has its status, times and usage already."""
-    changed, unnamed = changes.collect()
     summary_bytes = min(summary.MOST_BYTES, job.response_bytes // 4)
     room = job.response_bytes - _FIXED_BYTES - summary_bytes
-    response.truncated = outcome.clipped or outcome.displays_left_out or unnamed
+    response.truncated = outcome.clipped or outcome.displays_left_out
     response.stdout_truncated = outcome.stdout_clipped
 
     room -= _add_error(response, outcome, room // 2)
@@ -55,9 +59,9 @@ def fill(response: pb.ExecuteResponse, job: Job, outcome: Outcome, changes: Chan
     attached += sum(entry.size + _FIELD_BYTES for entry in changed if entry.size < room // 2)
     room -= _add_texts(response, outcome, max(room // 2, room - attached))
     room -= _add_displays(response, outcome, room)
-    _add_contents(response, changes.workspace, room)
+    _add_contents(response, workspace, room)
     if response.exit_code or outcome.stderr.size:
-        outcome.disk_usage = changes.workspace.usage()
+        outcome.disk_usage = workspace.usage()
     response.code_output = summary.write(response, job, outcome, changed, summary_bytes)
 
 

@@ -25,13 +25,16 @@ class Background:
         return taken
 
     def note_processes(self) -> None:
-        self.roots = processes.children(self._sandbox.interpreter.pids)
+        interpreter = self._sandbox.interpreter
+        own = interpreter.own_pids
+        self.roots = [pid for pid in processes.children(interpreter.pids) if pid not in own]
         self._family = self._survey()
 
     def has_lost_a_process(self) -> bool:
         """Since it was noted or last asked. If not, a kill for memory hit the present call."""
         earlier, self._family = self._family, self._survey()
-        return any(self._family.get(pid) != faults for pid, faults in earlier.items())
+        changed = {pid for pid, faults in earlier.items() if self._family.get(pid) != faults}
+        return bool(changed.difference(self._sandbox.interpreter.own_pids))
 
     def _survey(self) -> dict[int, int]:
         """A number for each living process, which changes when one of its children ends."""

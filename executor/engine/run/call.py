@@ -2,23 +2,25 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import enum
 import functools
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal
 from executor.engine.report import response
 from executor.engine.report.changes import is_large, off_loop_if
+from executor.engine.report.outcome import Outcome
 from executor.engine.scheduler import Scheduler, Ticket
 from executor.engine.service import Caller
 from executor.guest.protocol.messages import TRACEBACK_BYTES, Done
 from executor.sandbox.tasks import spawn
 from executor.v1 import executor_pb2 as pb
 
-from . import writing
+from . import recovery, writing
 from .collector import Collector
 from .events import Events, started_event
 from .execution import Execution
@@ -26,7 +28,7 @@ from .job import Job
 from .place import Lease, Place
 
 # Told of every call that reached a sandbox. One that was lost has no status.
-Observer = Callable[[pb.ExecuteResponse, Caller], None]
+Observer = Callable[["Call"], None]
 
 
 class Phase(enum.IntEnum):
@@ -45,11 +47,15 @@ class Calls:
         self._scheduler = scheduler
         self._calls: set[Call] = set()
         self.observers: list[Observer] = []
+        # Set while the server drains.
+        self._may_start: Callable[[Job, bool], bool] = lambda job, in_session: True
 
     def start(self, job: Job, place: Place, caller: Caller, *, streamed: bool) -> "Call":
         """Each runs in a task of its own, so that no caller's leaving can cut it off midway."""
-        call = Call(job, place, caller, streamed=streamed)
+        if not self._may_start(job, place.goes_on):
+            raise Refusal(Reason.NOT_SERVING, "the server is stopping")
         ticket = self._scheduler.admit(caller, job.size)
+        call = Call(job, place, caller, ticket, streamed=streamed)
         try:
             place.enter(call)
         except Refusal:
@@ -57,8 +63,15 @@ class Calls:
             raise
         call.attend(caller)
         self._calls.add(call)
-        spawn(call.live(ticket, self.observers, self._calls.remove))
+        spawn(call.live(self.observers, self._calls.remove))
         return call
+
+    def drain(self, may_start: Callable[[Job, bool], bool]) -> None:
+        """Turns away the calls that wait, and those to come, unless they may still start."""
+        self._may_start = may_start
+        for call in self._calls:
+            if call.phase is Phase.QUEUED and not may_start(call.job, call.place.goes_on):
+                call.shut_down()
 
     async def shut_down(self) -> None:
         for call in self._calls:
@@ -68,13 +81,21 @@ class Calls:
 
 
 class Call:
-    def __init__(self, job: Job, place: Place, caller: Caller, *, streamed: bool) -> None:
-        self.job, self._place, self._caller = job, place, caller
+    def __init__(
+        self, job: Job, place: Place, caller: Caller, ticket: Ticket, *, streamed: bool
+    ) -> None:
+        self.job, self.place, self.caller, self._ticket = job, place, caller, ticket
         self.phase = Phase.QUEUED
-        self.response = pb.ExecuteResponse(id=_new_id(now := time.time_ns()))
+        # Made inside its event, since copying it there would double a large one.
+        self._done_event = pb.ExecuteStreamResponse()
+        self.response = self._done_event.done
+        self.response.id = _new_id(now := time.time_ns())
         self.response.created_at.FromNanoseconds(now)
         self._clock_offset = now - time.monotonic_ns()  # so that the times never run backwards
         self.failure: Exception | None = None
+        self.shortage = ""
+        self._execution: Execution | None = None
+        self._waits = 0
         self._started, self.answered = asyncio.Event(), asyncio.Event()
         self._events = self._unread_events = (
             Events(job.limits.output_bytes, job.response_bytes) if streamed else None
@@ -84,12 +105,15 @@ class Call:
         self._stop: Callable[[], None] | None = None
         self._interrupted = False
 
-    async def live(
-        self, ticket: Ticket, observers: list[Observer], on_done: Callable[["Call"], None]
-    ) -> None:
+    def slim(self) -> None:
+        """Lets go of the bulk of a response that is kept only in case the call is repeated."""
+        self._done_event = pb.ExecuteStreamResponse(done=response.slim(self.response))
+        self.response = self._done_event.done
+
+    async def live(self, observers: list[Observer], on_done: Callable[["Call"], None]) -> None:
         try:
             async with contextlib.AsyncExitStack() as held:
-                if lease := await self._queue(ticket, held):
+                if lease := await self._queue(held):
                     await self._use(lease)
                 else:
                     self._never_started()
@@ -97,43 +121,51 @@ class Call:
             self.failure = error
         reached_sandbox, self.phase, self._stop = self.phase > Phase.QUEUED, Phase.SENDING, None
         try:
-            self._place.leave(self)
+            self.place.leave(self)
         finally:
             self._announce()
             for observer in observers if reached_sandbox else ():
                 # After the answer, and before any later request.
-                asyncio.get_running_loop().call_soon(observer, self.response, self._caller)
+                asyncio.get_running_loop().call_soon(observer, self)
             await self._unattended.wait()
             self.phase = Phase.DONE
-            ticket.release()
+            self._ticket.release()
             on_done(self)
 
-    async def _queue(self, ticket: Ticket, held: contextlib.AsyncExitStack) -> Lease | None:
+    async def _queue(self, held: contextlib.AsyncExitStack) -> Lease | None:
         """None if the call is interrupted first."""
         if self._interrupted:
             return None
+        async with self._interruptible():
+            await self.place.wait_for_earlier(self)
+            line = id(self.place) if self.place.goes_on else None
+            await held.enter_async_context(self._ticket.turn(line))
+            lease = await held.enter_async_context(self.place.lend(self.caller.tenant))
+            return None if self._interrupted else lease
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _interruptible(self) -> AsyncIterator[None]:
+        """Around a wait, which an interrupt ends."""
         try:
-            async with asyncio.timeout(None) as wait:
+            async with asyncio.timeout(0 if self._interrupted else None) as wait:
                 self._stop = functools.partial(wait.reschedule, 0)
-                await self._place.wait_for_earlier(self)
-                await held.enter_async_context(ticket.turn())
-                lease = await held.enter_async_context(self._place.lend(self._caller.tenant))
+                yield
         except TimeoutError:
-            return None
+            if not wait.expired():
+                raise
         finally:
             self._stop = None
-        return None if self._interrupted else lease
 
     async def _use(self, lease: Lease) -> None:
-        interpreter = lease.sandbox.interpreter
-        collector = Collector(self.job, interpreter, self._events)
-        try:
-            execution = await self._write(lease) or await self._run(lease, collector)
-            await self._report(lease, collector, execution)
-        except OSError as error:  # such as no descriptor left with which to read the meter
-            interpreter.kill()
-            message = f"the server could not measure the sandbox: {error.strerror}"
-            raise Refusal(Reason.SANDBOX_LOST, message) from None
+        if self.place.rollback:
+            lease.sandbox.keep_checkpoints()
+            lease.sandbox.renew_checkpoint()
+        collector = Collector(self.job, lease.sandbox.interpreter, self._events, self._ticket)
+        execution = await self._write(lease) or await self._run(lease, collector)
+        self.phase, self._stop = Phase.REPORTING, None
+        await self._judge(lease, collector.outcome, execution)
+        await self._report(lease, collector, execution)
 
     async def _write(self, lease: Lease) -> Execution | None:
         """Returns the execution of the writing, if the call has ended in it."""
@@ -161,6 +193,7 @@ class Call:
         execution = self._new_execution(lease, self.job.limits)
         frame_bytes = self.job.response_bytes + 4 * TRACEBACK_BYTES
         exchange = interpreter.exchange(Done, collector.on_message, frame_bytes)
+        exchange.has_room = collector.has_room
         between_calls, interpreter.on_output = interpreter.on_output, collector.on_output
         try:
             await execution.run(exchange, [self.job.order(is_last=not background)])
@@ -169,23 +202,42 @@ class Call:
             interpreter.on_output = between_calls
         return execution
 
-    async def _report(self, lease: Lease, collector: Collector, execution: Execution) -> None:
-        self.phase = Phase.REPORTING
-        sandbox, outcome, reply = lease.sandbox, collector.outcome, self.response
+    async def _judge(self, lease: Lease, outcome: Outcome, execution: Execution) -> None:
+        sandbox, reply = lease.sandbox, self.response
         reply.status, reply.exit_code = execution.judge()
         reply.usage.wall_time.FromNanoseconds(execution.wall_ns)
         reply.usage.cpu_time.FromNanoseconds(execution.cpu_ns)
-        reply.usage.peak_memory_bytes = sandbox.meter.peak_memory_bytes()
+        with contextlib.suppress(OSError):
+            reply.usage.peak_memory_bytes = sandbox.meter.peak_memory_bytes()
         outcome.broke_protocol = sandbox.interpreter.broke_protocol
-        outcome.in_session = self._place.goes_on
+        outcome.in_session = self.place.goes_on
         outcome.background_killed = execution.background_killed
+        outcome.shortage = self.shortage = execution.shortage
         outcome.lost_before = sandbox.interpreter.generation != lease.known_generation
-        outcome.lost_now = self._place.goes_on and not sandbox.interpreter.alive
+        if self.place.goes_on and not sandbox.interpreter.alive:
+            outcome.lost_now = not await recovery.roll_back(lease)
         reply.state_lost = outcome.lost_before or outcome.lost_now
-        outcome.notes, reply.rolled_back = list(lease.notes), lease.rolled_back
-        fill = functools.partial(response.fill, reply, self.job, outcome, lease.changes)
-        await off_loop_if(collector.size > 1 << 18 or is_large(sandbox.workspace), fill)
-        reply.completed_at.FromNanoseconds(self._now())
+        outcome.notes = list(lease.notes)
+        reply.rolled_back = lease.rolled_back and not outcome.lost_now
+
+    async def _report(self, lease: Lease, collector: Collector, execution: Execution) -> None:
+        sandbox, outcome = lease.sandbox, collector.outcome
+        large = collector.size > 1 << 18 or is_large(sandbox.workspace)
+        changed, unnamed = await off_loop_if(large, lease.changes.collect)
+        outcome.clipped |= unnamed
+        size = min(collector.size + sum(each.size for each in changed), self.job.response_bytes)
+        job = self.job
+        if not self._ticket.try_hold(0 if size < 1 << 14 else size):
+            # With its turn, so that responses that nobody reads hold up their own tenant's calls.
+            job = dataclasses.replace(job, response_bytes=min(job.response_bytes, 1 << 16))
+            async with self._interruptible():
+                await self._ticket.hold(size)
+                job = self.job
+        fill = functools.partial(
+            response.fill, self.response, job, outcome, changed, sandbox.workspace
+        )
+        await off_loop_if(large, fill)
+        self.response.completed_at.FromNanoseconds(self._now())
         if self._callers and lease.background:  # or else the next caller is told too
             lease.known_generation = sandbox.interpreter.generation + outcome.lost_now
             lease.notes, lease.rolled_back = [], False
@@ -198,7 +250,10 @@ class Call:
             moment.FromNanoseconds(self._now())
 
     def _announce(self) -> None:
-        self.job = self.job.without_content()  # a session keeps its last call
+        self.job, self._execution = (
+            self.job.without_content(),
+            None,
+        )  # a session keeps its last call
         if self._events:
             self._events.close()
             self._events = None
@@ -206,12 +261,28 @@ class Call:
         self.answered.set()
 
     def _new_execution(self, lease: Lease, limits: pb.Limits) -> Execution:
-        execution = Execution(lease.sandbox, limits, lease.background)
+        execution = self._execution = Execution(lease.sandbox, limits, lease.background)
         self._stop = functools.partial(execution.stop, pb.STATUS_INTERRUPTED)
         return execution
 
     def _now(self) -> int:
         return time.monotonic_ns() + self._clock_offset
+
+    @contextlib.asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """While the code waits for something outside, it holds no turn and its clock stands."""
+        self._count_waits(1)
+        try:
+            yield
+        finally:
+            self._count_waits(-1)
+
+    def _count_waits(self, change: int) -> None:
+        earlier, self._waits = self._waits, self._waits + change
+        if bool(earlier) != bool(self._waits):
+            (self._ticket.lend_turn if self._waits else self._ticket.take_turn_back)()
+            if self._execution:
+                self._execution.pause(bool(self._waits))
 
     # What callers do.
 
@@ -257,7 +328,8 @@ class Call:
             await self._started.wait()
             if not self.failure:
                 yield started_event(self.response)
-        yield pb.ExecuteStreamResponse(done=await self.result())
+        await self.result()
+        yield self._done_event
 
 
 def _new_id(now_ns: int) -> str:

@@ -2,8 +2,9 @@
 
 from executor.engine.report.outcome import Outcome
 from executor.engine.report.output import Output, as_utf8
+from executor.engine.scheduler import Ticket
 from executor.guest.protocol import messages
-from executor.guest.protocol.frames import Message
+from executor.guest.protocol.frames import Message, Skipped
 from executor.guest.protocol.text import clip
 from executor.sandbox.interpreter import STDOUT, Interpreter
 from executor.v1 import executor_pb2 as pb
@@ -11,16 +12,29 @@ from executor.v1 import executor_pb2 as pb
 from .events import Events
 from .job import Job
 
+# A plot or two are never left out for want of memory.
+_FREE_BYTES = 2 << 20
+
 
 class Collector:
-    def __init__(self, job: Job, interpreter: Interpreter, events: Events | None) -> None:
+    def __init__(
+        self, job: Job, interpreter: Interpreter, events: Events | None, ticket: Ticket
+    ) -> None:
+        self._ticket = ticket
         self._job, self._interpreter, self._events = job, interpreter, events
-        self._display_bytes = 0
+        self._display_bytes, self._room = 0, _FREE_BYTES
         self.outcome = Outcome(Output(job.text_bytes), Output(job.text_bytes))
 
     @property
     def size(self) -> int:
         return self.outcome.stdout.size + self.outcome.stderr.size + self._display_bytes
+
+    def has_room(self, size: int) -> bool:
+        """For a message of this size beside what is gathered, in the server's own memory."""
+        needed = self._display_bytes + size - self._room
+        if needed > 0 and self._ticket.try_hold(needed):
+            self._room += needed
+        return self._display_bytes + size <= self._room
 
     def take_earlier(self, outputs: tuple[Output, Output]) -> None:
         """Output from between a session's calls."""
@@ -52,6 +66,11 @@ class Collector:
                 self._interpreter.read_output()  # what was printed before it comes before it
                 self._add_display(message)
                 self._interpreter.tell(messages.Seen())
+            case Skipped(messages.Display.kind):
+                self.outcome.displays_left_out = True
+                self._interpreter.tell(messages.Seen())
+            case Skipped():
+                self.outcome.clipped = True
             case messages.NotShown():
                 self.outcome.displays_left_out = True
             case _:
@@ -59,7 +78,8 @@ class Collector:
 
     def _add_display(self, shown: messages.Display) -> None:
         size = sum(map(len, shown.forms)) + 16 * len(shown.forms)
-        if self._display_bytes + size > self._job.response_bytes - 16:
+        fits = self._display_bytes + size <= self._job.response_bytes - 16
+        if not (fits and self.has_room(size)):
             self.outcome.displays_left_out = True
             return
         self._display_bytes += size

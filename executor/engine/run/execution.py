@@ -23,6 +23,7 @@ from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
 from .background import Background
+from .clock import Clock
 
 _CHECK_SECONDS = 0.25
 # After a stop. An interrupt that comes just before a blocking call is lost, so it is repeated.
@@ -56,23 +57,27 @@ class Execution:
         self._limits, self._background = limits, background
         self._timers: dict[object, asyncio.TimerHandle] = {}
         self._answer: Message | None = None
-        self._failure: OSError | None = None
         self.memory_kills = self._thrashing_checks = 0
         self.state = State.NEW
         # Set by a limit or an interrupt. It stands whatever the worker answers.
         self.verdict: pb.Status.ValueType | None = None
         self.wall_ns = self.cpu_ns = 0
         self.background_killed = False
+        self.shortage = ""  # why it met a memory limit lower than its own, if it did
 
     async def run(self, exchange: Exchange[_Answer], orders: Iterable[Message]) -> _Answer | None:
-        """None if the worker ended with no answer. Raises OSError if it cannot be measured."""
-        if self._background:
-            self._background.note_processes()
-            self.memory_kills = self._sandbox.meter.memory_kills()
-            self.background_killed = self.memory_kills > self._background.reported_kills
+        """None if the worker ended with no answer."""
+        try:
+            if self._background:
+                self._background.note_processes()
+                self.memory_kills = self._sandbox.meter.memory_kills() + self._sandbox.own_kills
+                self.background_killed = self.memory_kills > self._background.reported_kills
+            self._cpu_before, started = self._sandbox.meter.cpu_ns(), time.monotonic_ns()
+            self._clock = Clock(self._sandbox, seconds(self._limits.timeout))
+        except OSError as error:  # such as no descriptor left
+            message = f"the server cannot measure the sandbox: {error.strerror}"
+            raise Refusal(Reason.SERVER_BUSY, message) from None
         self._exchange: Exchange[Any] = exchange
-        self._cpu_before, started = self._sandbox.meter.cpu_ns(), time.monotonic_ns()
-        self._deadline = time.monotonic() + seconds(self._limits.timeout)
         self.state = State.RUNNING
         try:
             with exchange:
@@ -85,11 +90,10 @@ class Execution:
             for timer in self._timers.values():
                 timer.cancel()
         self.wall_ns = time.monotonic_ns() - started
-        if self._failure:
-            raise self._failure
-        self._check_meter()
-        if self.verdict is not None and self._background:
-            await self._end_new_processes()
+        with contextlib.suppress(OSError):  # the figures of the last check stand
+            self._check_meter()
+            if self._background and (self.verdict is not None or answer is None):
+                await self._end_new_processes()
         return answer
 
     def stop(self, verdict: pb.Status.ValueType) -> None:
@@ -99,10 +103,18 @@ class Execution:
         self.state, self.verdict = State.STOPPING, verdict
         grace = _SESSION_GRACE_SECONDS if self._background else _GRACE_SECONDS
         self._after("flush", grace - _FLUSH_SECONDS, self._interpreter.ask_to_flush)
-        self._after("kill", grace, self._interpreter.kill)
+        self._after("kill", grace, self._interpreter.kill_worker)
         for delay in _REPEAT_SECONDS:  # `cmd &` ignores SIGINT
             self._after(delay, delay, functools.partial(self._interrupt, signal.SIGKILL))
         self._interrupt(signal.SIGINT)
+
+    def pause(self, paused: bool) -> None:
+        """While the code waits for its caller, only what it computes counts toward its timeout."""
+        if self.state is State.RUNNING:
+            with contextlib.suppress(OSError):
+                self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
+                self._clock.advance(self.cpu_ns / 1e9)
+            self._clock.paused = paused
 
     def judge(self) -> Ending:
         exit_code = getattr(self._answer, "exit_code", 0) if self._answer else None
@@ -122,24 +134,23 @@ class Execution:
         return Ending(pb.STATUS_ERROR if exit_code else pb.STATUS_OK, exit_code)
 
     def _plan_check(self) -> None:
-        delay = min(_CHECK_SECONDS, self._deadline - time.monotonic())
+        delay = min(_CHECK_SECONDS, max(self._clock.seconds_left, 0.05 * self._clock.was_stretched))
         if budget := seconds(self._limits.cpu_time):
             # No sooner could the budget run out.
             delay = min(delay, max((budget - self.cpu_ns / 1e9) / _CORES, 0.01))
         self._after("check", max(delay, 0.001), self._check)
 
     def _check(self) -> None:
-        try:
+        thrashing = False
+        # With no descriptor to measure it by, the meter and the timeout still hold it.
+        with contextlib.suppress(OSError):
             self._check_meter()
+            self._clock.advance(self.cpu_ns / 1e9)
             thrashing = self._sandbox.meter.is_thrashing()
-        except OSError as error:  # code that cannot be measured does not go on
-            self._failure = error
-            self._interpreter.kill()
-            return
         self._thrashing_checks = self._thrashing_checks + 1 if thrashing else 0
         if self._thrashing_checks * _CHECK_SECONDS >= _THRASHING_SECONDS:
             self.stop(pb.STATUS_MEMORY_LIMIT)
-        elif time.monotonic() >= self._deadline:
+        elif self._clock.seconds_left <= 0:
             self.stop(pb.STATUS_MEMORY_LIMIT if thrashing else pb.STATUS_TIME_LIMIT)
         if self.state is State.RUNNING:
             self._plan_check()
@@ -147,7 +158,7 @@ class Execution:
     def _check_meter(self) -> None:
         self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
         if self._was_killed_for_memory():
-            verdict = pb.STATUS_MEMORY_LIMIT
+            verdict, self.shortage = pb.STATUS_MEMORY_LIMIT, self._sandbox.shortage
         elif 0 < seconds(self._limits.cpu_time) <= self.cpu_ns / 1e9:
             verdict = pb.STATUS_CPU_LIMIT
         else:
@@ -156,7 +167,7 @@ class Execution:
         self.verdict = self.verdict or verdict
 
     def _was_killed_for_memory(self) -> bool:
-        earlier, self.memory_kills = self.memory_kills, self._sandbox.meter.memory_kills()
+        earlier, self.memory_kills = self.memory_kills, self._sandbox.memory_kills()
         if self._background is None or self.memory_kills == earlier:
             return self.memory_kills > earlier
         worker = processes.stat(self._interpreter.pids[0]) if self._interpreter.alive else None

@@ -37,6 +37,8 @@ class Place(Protocol):
     def goes_on(self) -> bool:
         """Whether later calls can find what this one leaves."""
 
+    rollback: bool
+
     def enter(self, call: "Call") -> None:
         """Raises Refusal if there is no room."""
 
@@ -52,7 +54,7 @@ class Place(Protocol):
 class Alone:
     """A new sandbox, which ends with the call."""
 
-    goes_on = False
+    goes_on = rollback = False
 
     def __init__(self, job: Job, scheduler: Scheduler) -> None:
         self._job, self._scheduler = job, scheduler

@@ -6,7 +6,6 @@ import time
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, bad_request
-from executor.engine.report import response
 from executor.engine.run.call import Call
 from executor.engine.run.job import Job
 
@@ -31,7 +30,7 @@ class Kept:
             self._bytes += size
         while self._bytes > _MOST_KEPT_BYTES and len(self._sizes) > 1:
             oldest = next(iter(self._sizes))
-            oldest.response = response.slim(oldest.response)
+            oldest.slim()
             self.remove(oldest)
 
     def remove(self, call: Call) -> None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, no_session
 from executor.engine.report.changes import Changes
+from executor.engine.run import recovery
 from executor.engine.run.background import Background
 from executor.engine.run.call import Call
 from executor.engine.run.place import Lease
@@ -50,6 +51,8 @@ class Session:
         sandbox.interpreter.on_output = background.on_output
         sandbox.jail.on_loss.add(self._end_unless_called)
         sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._end_unless_called))
+        if self.rollback:
+            sandbox.keep_checkpoints()
         self._note_use()
 
     @property
@@ -130,7 +133,7 @@ class Session:
             await live.changes.let_clock_tick()
             if not live.sandbox.interpreter.alive:
                 with self.making("cannot replace the interpreter"):
-                    await live.sandbox.replace_interpreter()
+                    await recovery.revive(live)
             yield live
 
     def leave(self, call: Call) -> None:

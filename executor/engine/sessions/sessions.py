@@ -52,7 +52,7 @@ class Sessions:
         return session
 
     async def create(self, request: pb.CreateSessionRequest, tenant: str) -> Session:
-        allowed = self._policy.for_sandbox(request.limits)
+        allowed = self._policy.within(self._scheduler.quotas.of(tenant)).for_sandbox(request.limits)
         env = limits.thread_variables(allowed) | job.check_env(request.env)
         idle = limits.check_duration("idle_timeout", request.idle_timeout, self._most_idle_seconds)
         listing.check_labels(request.labels)

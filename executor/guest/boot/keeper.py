@@ -5,6 +5,7 @@ anything was loaded, because a fork costs by the size of the process.
 """
 
 import os
+import select
 import signal
 import socket
 from typing import NoReturn
@@ -27,6 +28,10 @@ class Nursery:
         # A keeper that is killed before it reports must not hang the template.
         self._socket.settimeout(5)
         self._socket.send(b"+")
+
+    def is_alert(self) -> bool:
+        """Whether the keeper that was asked for last has come."""
+        return bool(select.select([self._socket], [], [], 0)[0])
 
     def take(self) -> list[int]:
         """Returns the pidfd and the pid namespace of a keeper that no one has used."""

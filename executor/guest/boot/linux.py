@@ -27,6 +27,7 @@ _PR_SET_SECCOMP = 22
 _PR_CAPBSET_DROP = 24
 # The same on every architecture.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 424, 434, 436, 442
+_SYS_FSCONFIG, _SYS_FSPICK = 431, 433
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
@@ -76,6 +77,17 @@ def setns(descriptor: int, kind: int) -> None:
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
     result = _libc.mount(source.encode(), target.encode(), kind.encode(), flags, options.encode())
     _check(result, f"mount {target}")
+
+
+def fspick(target: str) -> int:
+    """A descriptor through which the owner of this user namespace can `resize` a tmpfs."""
+    return _check(_syscall(_SYS_FSPICK, ctypes.c_long(-100), target.encode(), 1), "fspick")
+
+
+def resize(picked: int, size: int) -> None:
+    set_string, reconfigure = 1, 7
+    _check(_syscall(_SYS_FSCONFIG, picked, set_string, b"size", b"%d" % size, 0), "fsconfig")
+    _check(_syscall(_SYS_FSCONFIG, picked, reconfigure, None, None, 0), "fsconfig")
 
 
 def detach(target: str) -> None:

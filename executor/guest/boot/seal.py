@@ -104,6 +104,7 @@ def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
         linux.unshare(linux.CLONE_NEWNS)
     _mount_kernel_views(plan)
     workspace = os.open(places.WORKSPACE, os.O_PATH | os.O_DIRECTORY)
+    disk = linux.fspick(places.WORKSPACE)  # so that one spare fits any size of disk
 
     # A user namespace made after the mounts locks them.
     linux.unshare(linux.CLONE_NEWUSER | _OTHER_NAMESPACES)
@@ -120,7 +121,7 @@ def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
     linux.drop_capabilities()
     linux.add_seccomp_filter(plan.seccomp_filter)
 
-    _hand_over(descriptors["channel"], {"workspace": workspace, "mounts": mounts})
+    _hand_over(descriptors["channel"], {"workspace": workspace, "mounts": mounts, "disk": disk})
     # Last, because it also bounds the descriptors that this user has in flight.
     _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..protocol import frames
-from ..protocol.messages import NOT_FORKED, Ended, Fork, Unsealed
+from ..protocol.messages import NOT_FORKED, Ended, Fork, Outlast, Ping, Unsealed
 from . import linux, seal
 from .keeper import Nursery
 
@@ -29,7 +29,8 @@ class Template:
     ) -> None:
         self._server, self._nursery, self._plan, self._serve = server, nursery, plan, serve
         self._myself = linux.pidfd_open(os.getpid())
-        self._workers: dict[int, tuple[int, int]] = {}  # the order's id and the keeper, by pid
+        self._workers: dict[int, int] = {}  # the order's id, by pid
+        self._keepers: dict[int, int] = {}  # those that end with their workers, by that id
 
     def take_orders(self) -> None:
         """Returns when the server's socket closes."""
@@ -47,9 +48,15 @@ class Template:
                     self._reap()
                     continue
                 id, order, descriptors = frames.receive_with(self._server)
-                if not isinstance(order, Fork):
+                if isinstance(order, Fork):
+                    self._fork(id, order, descriptors)
+                elif isinstance(order, Outlast):
+                    if id in self._keepers:
+                        os.close(self._keepers.pop(id))
+                elif not isinstance(order, Ping):
                     return
-                self._fork(id, order, descriptors)
+                elif self._nursery.is_alert():
+                    frames.send_with(self._server, id, order, {})
 
     def _fork(self, id: int, order: Fork, descriptors: dict[str, int]) -> None:
         keeper = None
@@ -67,7 +74,7 @@ class Template:
                     self._become_worker(order, descriptors)
                 finally:
                     os._exit(1)
-            self._workers[pid] = id, keeper
+            self._workers[pid], self._keepers[id] = id, keeper
         linux.setns(self._myself, linux.CLONE_NEWPID)
         for descriptor in descriptors.values():
             os.close(descriptor)
@@ -92,8 +99,8 @@ class Template:
             if pid == self._nursery.pid:
                 os.write(2, b"the nursery of keepers has died\n")
                 os._exit(1)
-            id, keeper = self._workers.pop(pid)
-            _kill(keeper)
+            if (id := self._workers.pop(pid)) in self._keepers:
+                _kill(self._keepers.pop(id))
             frames.send_with(self._server, id, Ended(status), {})
 
 

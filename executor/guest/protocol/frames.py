@@ -12,6 +12,7 @@ from typing import Any, ClassVar, dataclass_transform
 _HEADER = struct.Struct("<BII")
 _LENGTH = struct.Struct("<I")
 _MOST_FIELDS = 64
+_LARGE_BYTES = 256 << 10
 _WRITERS: dict[object, Callable[[Any], bytes]] = {bytes: bytes, str: str.encode}
 _WRITERS |= dict.fromkeys((int, bool), b"%d".__mod__)
 _READERS: dict[object, Callable[[bytes], object]] = {
@@ -36,12 +37,19 @@ class Message:
     _ends_in_list: ClassVar[bool]
 
     def __init_subclass__(cls, kind: int) -> None:
-        made: Any = dataclasses.dataclass(cls)  # type: ignore[arg-type]
+        made: Any = cls
+        dataclasses.dataclass(made)
         types: list[object] = [each.type for each in dataclasses.fields(made)]
         cls.kind, cls._ends_in_list = kind, list[bytes] in types
         cls._types = types[: len(types) - cls._ends_in_list]
         assert kind not in _KINDS, "two messages have one kind"
         _KINDS[kind] = cls
+
+
+class Skipped(Message, kind=0):
+    """Stands for a message that there was no room for."""
+
+    its_kind: int
 
 
 def encode(id: int, message: Message) -> bytes:
@@ -60,17 +68,32 @@ class Decoder:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._pending = bytearray()
+        # Asked before a large frame is held. One that it refuses is skipped.
+        self.has_room: Callable[[int], bool] | None = None
+        self._admitted, self._skipping = False, 0
 
     def feed(self, data: bytes) -> Iterator[tuple[int, Message]]:
         pending = self._pending
         pending += data
+        if self._skipping:
+            skipped = min(self._skipping, len(pending))
+            self._skipping -= skipped
+            del pending[:skipped]
         while len(pending) >= _HEADER.size:
             kind, id, size = _HEADER.unpack_from(pending)
             if kind not in _KINDS or size > self.limit:
                 raise FrameError(f"frame of kind {kind} and {size} bytes")
             end = _HEADER.size + size
+            if size > _LARGE_BYTES and self.has_room and not self._admitted:
+                self._admitted = self.has_room(size)
+                if not self._admitted:
+                    self._skipping = max(end - len(pending), 0)
+                    del pending[:end]
+                    yield id, Skipped(kind)
+                    continue
             if len(pending) < end:
                 return
+            self._admitted = False
             with memoryview(pending) as view:
                 fields = _split(view, _HEADER.size, end)
             del pending[:end]

@@ -5,6 +5,8 @@ An order has an id, which all that is said about it repeats. Orders go over a so
 hostile one could block the server.
 """
 
+import signal
+
 from .frames import Message
 
 MOST_DISPLAYS = 1000
@@ -12,6 +14,8 @@ MOST_DISPLAYS = 1000
 NAME_BYTES = 256
 TRACEBACK_BYTES = 64 << 10
 NOT_FORKED = -1
+# From the server: to a worker about to be killed, to say where it is; to its copy, to take over.
+TRACE_SIGNAL, WAKE_SIGNAL = signal.SIGRTMAX - 1, signal.SIGRTMAX - 2
 
 
 # Between the server and a template.
@@ -26,6 +30,14 @@ class Fork(Message, kind=1):
 
 class Ended(Message, kind=2):
     wait_status: int  # of the worker, or NOT_FORKED
+
+
+class Outlast(Message, kind=3):
+    """Lets the keeper of this order's worker outlive it. The server will kill it."""
+
+
+class Ping(Message, kind=4):
+    """Comes back once the template and its nursery have both shown that they work."""
 
 
 # The handshake.
@@ -85,6 +97,10 @@ class Seen(Message, kind=22):
     """Answers a `Display`, once all that was printed before it has been read."""
 
 
+class Checkpoint(Message, kind=23):
+    """Fork a paused copy. Answered by `Checkpointed`, if it can be done."""
+
+
 # From a worker.
 
 
@@ -116,3 +132,24 @@ class Error(Message, kind=36):
 
 class Done(Message, kind=37):
     exit_code: int  # or minus the signal
+
+
+# From a worker, about no order in particular.
+
+
+class Checkpointed(Message, kind=38):
+    pid: int
+
+
+class Resumed(Message, kind=39):
+    """From a copy that has taken over."""
+
+    pid: int
+    line: int  # of the cell that was running, or 0
+    stranded: bool  # its variables may count on threads that it lacks
+
+
+class Died(Message, kind=40):
+    """From the parent of such a successor."""
+
+    wait_status: int

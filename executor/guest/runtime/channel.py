@@ -2,6 +2,7 @@
 
 import _thread  # `threading` would add work to every fork
 import os
+import select
 import signal
 from collections.abc import Iterator
 
@@ -12,7 +13,7 @@ from ..protocol.text import clip
 
 _lock = _thread.RLock()
 _decoder = frames.Decoder(limit=1 << 30)
-_PID = 2
+_pid = 2
 _order_id = 0
 # What the running execution may still send.
 _text_bytes = 0
@@ -37,8 +38,8 @@ def order_id() -> int:
 
 def take_up(frame: bytes) -> Message:
     """An order that this process received before it became a new interpreter."""
-    global _order_id
-    _order_id, order = next(_decoder.feed(frame))
+    global _order_id, _pid
+    _pid, (_order_id, order) = os.getpid(), next(_decoder.feed(frame))
     return order
 
 
@@ -49,9 +50,22 @@ def _receive() -> tuple[int, Message] | None:
     return received
 
 
+def take_over() -> None:
+    """Makes this process the worker, and drops the orders that the last one left unread."""
+    global _pid, _lock, _decoder
+    _pid, _lock, _decoder = os.getpid(), _thread.RLock(), frames.Decoder(_decoder.limit)
+    while select.select([places.FROM_SERVER], [], [], 0)[0]:
+        if not os.read(places.FROM_SERVER, 1 << 16):
+            return
+
+
+def is_order_waiting() -> bool:
+    return bool(select.select([places.FROM_SERVER], [], [], 0)[0])
+
+
 def in_worker() -> bool:
     """False in a process that the code has forked."""
-    return os.getpid() == _PID
+    return os.getpid() == _pid
 
 
 def send(message: Message) -> None:

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..protocol import frames, places
-from ..protocol.messages import Chunk, Claim, Commit, Done, OpenFile, Run, Warm
+from ..protocol.messages import Checkpoint, Chunk, Claim, Commit, Done, OpenFile, Run, Warm
 from ..runners import bash
 from ..runners.python import cell, ending, failure, script
-from . import channel, environment, preload, restart
+from . import channel, checkpoint, environment, preload, restart
 from .inbox import Inbox
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
@@ -61,6 +61,7 @@ def resume(held: int, stdin: int | None, earlier: dict[str, str | None]) -> NoRe
     with open(held, "rb") as file:
         order = channel.take_up(file.read())
     assert isinstance(order, Run)
+    checkpoint.adopt_children()
     environment.update(earlier)
     preload.load([])
     cell.prepare()
@@ -70,16 +71,20 @@ def resume(held: int, stdin: int | None, earlier: dict[str, str | None]) -> NoRe
 
 
 def _warm_up(with_pandas: bool) -> None:
-    """Copies, ahead of need, the pages that any execution writes to."""
     if with_pandas:
         preload.use_pandas()
+    _touch_pages()
+    # An execution's end, with nothing left to finalize.
+    gc.freeze()
+    ending.finalize_objects()
+
+
+def _touch_pages() -> None:
+    """Copies, ahead of need, the pages that any execution writes to."""
     _attach_streams(None)
     _interruptibly(cell.warm_up, in_script=False)
     _flush()
-    # An execution's end, with nothing sent and nothing left to finalize.
     frames.encode(0, Done(channel.in_worker()))
-    gc.freeze()
-    ending.finalize_objects()
 
 
 def _take_orders(*, has_run: bool) -> NoReturn:
@@ -94,6 +99,7 @@ def _take_orders(*, has_run: bool) -> NoReturn:
                 with contextlib.suppress(OSError):  # and the code is told that it is too late
                     restart.start_anew(channel.order_id(), order, stdin, _KEPT)
             has_run = True
+            checkpoint.collect()
             _execute(order, stdin)
         elif isinstance(order, OpenFile):
             inbox.open(order)
@@ -103,6 +109,9 @@ def _take_orders(*, has_run: bool) -> NoReturn:
             channel.send(inbox.commit(order.keep))
         elif isinstance(order, Claim):
             inbox.claim(order.tag)
+        elif isinstance(order, Checkpoint):
+            if not (checkpoint.take() or channel.is_order_waiting()):
+                _touch_pages()
         elif isinstance(order, Warm):
             _warm_up(order.with_pandas)
     inbox.discard()

@@ -15,7 +15,8 @@ from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import ValidationError
 
-from executor.access.tokens import Tokens
+from executor.access.address import Address
+from executor.access.gate import Gate
 from executor.access.web import Guard
 from executor.client import AsyncClient, AsyncCodeTool, BadRequestError, ExecutorError, tool_text
 from executor.integrations.mcp import tools
@@ -64,7 +65,7 @@ async def serve_stdio(client: AsyncClient, options: Options, session_id: str | N
 
 
 async def serve_http(
-    client: AsyncClient, options: Options, *, listener: socket.socket, address: str, tokens: Tokens
+    client: AsyncClient, options: Options, *, listener: socket.socket, address: Address, gate: Gate
 ) -> None:
     """Serve at /mcp until SIGINT or SIGTERM."""
     description = tool_text.describe(await client.info(), None)
@@ -74,7 +75,7 @@ async def serve_http(
 
         async def handle(context: Context, name: str, arguments: dict[str, Any]) -> Content:
             assert context.request
-            owner, given = context.request.scope["owner"], str(arguments.pop("session", "") or "")
+            owner, given = context.request.scope["tenant"], str(arguments.pop("session", "") or "")
             if name == _END_SESSION.name:
                 await handles.end(owner, given)
                 return [text("The session has ended.")]
@@ -89,7 +90,7 @@ async def serve_http(
             # The guard checks Origin and Host, as it does for the server's own HTTP endpoint.
             transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
         )
-        guarded = Guard(app, tokens=tokens, address=address)
+        guarded = Guard(app, gate=gate, address=address)
         config = uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=5)
         # uvicorn raises its signal again as it ends. In a task of its own, the cancellation that
         # follows lands here, and not in the closing of the sessions.

@@ -65,7 +65,7 @@ async def prepare(
     except NoCgroupError as error:
         if enforcement == "cgroup":
             raise HostError(f"No cgroup can hold the limits: {error}. {CGROUP_REMEDY}") from None
-        enforcer, no_cgroup = Watchdog(total_memory_bytes), str(error)
+        enforcer, no_cgroup = Watchdog(), str(error)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(asyncio.to_thread, enforcer.close)
         kind = pb.Enforcement.Name(enforcer.kind).removeprefix("ENFORCEMENT_").lower()

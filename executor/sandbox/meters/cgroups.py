@@ -42,12 +42,14 @@ class _Cgroup(abc.ABC):
     """One cgroup, whose folder on v1 differs by controller."""
 
     JOIN = PEAK = USAGE = KILLS = CACHE_PREFIX = ""
+    WEIGHT: tuple[str, int, int]  # the file, and its usual and least values
 
     def __init__(self, folders: dict[str, str]) -> None:
         self._folders = folders
         self._memory: int | None = None
         self._cores: float | None = None
         self._processes: int | None = None
+        self._weight = 1.0
         self._faults: int | None = None
 
     def child(self, name: str) -> "_Cgroup":
@@ -77,6 +79,10 @@ class _Cgroup(abc.ABC):
         if allowance.cpu_cores != self._cores:
             self._limit_cpu(max(1000, int(allowance.cpu_cores * _PERIOD_US)))
             self._cores = allowance.cpu_cores
+        if allowance.weight != self._weight:
+            name, usual, least = self.WEIGHT
+            self._write(name, max(round(usual * allowance.weight), least))
+            self._weight = allowance.weight
 
     def bound(self, memory_bytes: int, processes: int) -> None:
         if memory_bytes != self._memory:
@@ -93,6 +99,12 @@ class _Cgroup(abc.ABC):
         # The kernel takes cached pages back when it needs to.
         cache = (f"{self.CACHE_PREFIX}{state}_file" for state in ("active", "inactive"))
         return max(0, used - self._sum("memory.stat", *cache))
+
+    def recent_memory_bytes(self) -> int:
+        return self.memory_bytes(exact_above=16 << 20)
+
+    def recent_cpu_ns(self) -> int:
+        return self.cpu_ns()
 
     def peak_memory_bytes(self) -> int:
         try:
@@ -138,6 +150,7 @@ class _V1(_Cgroup):
     # Writing to `tasks` skips a lock on the whole host that `cgroup.procs` takes.
     JOIN, PEAK, USAGE = "tasks", "memory.max_usage_in_bytes", "memory.usage_in_bytes"
     KILLS, CACHE_PREFIX = "memory.oom_control", "total_"
+    WEIGHT = "cpu.shares", 1024, 2
 
     def cpu_ns(self) -> int:
         return int(self._read("cpuacct.usage"))
@@ -168,6 +181,7 @@ class _V1(_Cgroup):
 
 class _V2(_Cgroup):
     JOIN, PEAK, USAGE, KILLS = "cgroup.procs", "memory.peak", "memory.current", "memory.events"
+    WEIGHT = "cpu.weight", 100, 1
 
     def cpu_ns(self) -> int:
         return self._sum("cpu.stat", "usage_usec") * 1000

@@ -7,6 +7,7 @@ lets through.
 import asyncio
 import collections
 import contextlib
+import errno
 import logging
 import re
 import resource
@@ -71,15 +72,23 @@ class _Watched:
 
     def allow(self, allowance: Allowance) -> None:
         with self._lock:
-            self._allowance, self._cpu_debt, self._busy_at = allowance, 0, time.monotonic()
+            if not self._allowance or allowance.cpu_cores > self._allowance.cpu_cores:
+                self._cpu_debt, self._busy_at = 0, time.monotonic()
+            self._allowance = allowance
 
     def cpu_ns(self) -> int:
         self.sample()
         self._busy_at = time.monotonic()  # an execution asks as it starts
         return int(self._cpu * 1e9)
 
-    def memory_bytes(self) -> int:
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
         self.sample()
+        return self.memory
+
+    def recent_cpu_ns(self) -> int:
+        return int(self._cpu * 1e9)
+
+    def recent_memory_bytes(self) -> int:
         return self.memory
 
     def peak_memory_bytes(self) -> int:
@@ -101,15 +110,17 @@ class _Watched:
         with self._lock:
             if self._allowance is None or self._workspace is None:
                 return
-            self._workers = [worker for worker in self._workers if not worker.ended.is_set()]
+            self._workers = [worker for worker in self._workers if not worker.killed]
             members = [
                 (pid, worker.namespace)
                 for worker in self._workers
                 for pid in (worker.pids[0], *processes.descendants(worker.pids))
             ]
             self._hold_cpu(members, self._allowance.cpu_cores)
+            earlier = self.memory
             self._weigh(members, self._workspace.usage()[0])
-            if self.memory > self._allowance.memory_bytes:
+            # Files that were written between two samples may hold it above a lowered limit.
+            if self.memory > max(self._allowance.memory_bytes, earlier):
                 self.kill_largest()
 
     def kill_largest(self) -> None:
@@ -176,8 +187,7 @@ class _Watched:
 class Watchdog:
     kind = pb.ENFORCEMENT_WATCHDOG
 
-    def __init__(self, memory_bytes: int) -> None:
-        self._total = memory_bytes
+    def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.watched: set[_Watched] = set()
         self._closing = threading.Event()
@@ -202,11 +212,11 @@ class Watchdog:
                     if sandbox.is_due(time.monotonic()):
                         sandbox.sample()
                 except Exception as error:
+                    if getattr(error, "errno", None) == errno.EMFILE:
+                        continue  # the server's own trouble, which passes
                     # A sandbox that cannot be measured does not go on, and the others stay watched.
                     _log.warning("cannot sample a sandbox", extra={"cause": repr(error)})
                     sandbox.give_up()
-            if sum(sandbox.memory for sandbox in sandboxes) > self._total:
-                max(sandboxes, key=lambda sandbox: sandbox.memory).kill_largest()
 
 
 def _sizes(pid: int, name: str) -> collections.Counter[bytes]:

@@ -15,7 +15,7 @@ from executor.engine.refusal import Refusal, no_session
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.engine.service import SERVICE
 from executor.sandbox.errors import HostError
-from executor.server import access
+from executor.server.access import Access
 from executor.server.settings import Settings
 from executor.v1 import executor_pb2_grpc
 
@@ -49,8 +49,8 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, settings: Settings, *, most: int = 256) -> None:
-        self._credentials = access.load_peer_tls(settings)
+    def __init__(self, settings: Settings, access: Access, *, most: int = 256) -> None:
+        self._access = access
         self._server_name = settings.replica_server_name
         self._most = most
         self._peers: dict[str, _Peer] = {}  # the most recently used last
@@ -85,7 +85,7 @@ class Peers:
 
     async def check_tls(self, own_address: Address, advertised: Address) -> None:
         """Calls this replica as the others will. They would take a mistake for its death."""
-        if not self._credentials:
+        if not self._access.certificates.value:
             return
         name = self._server_name or advertised.host
         peer = self._dial(str(own_address), name)
@@ -111,9 +111,9 @@ class Peers:
 
     def _dial(self, address: str, name: str | None = None) -> _Peer:
         target, name = f"dns:///{address}", name or self._server_name
-        if self._credentials:
+        if credentials := self._access.replica_credentials():
             named = [("grpc.ssl_target_name_override", name)] if name else []
-            channel = grpc.aio.secure_channel(target, self._credentials, [*_OPTIONS, *named])
+            channel = grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *named])
         else:
             channel = grpc.aio.insecure_channel(target, _OPTIONS)
         return _Peer(channel, executor_pb2_grpc.ExecutorServiceStub(channel))

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import grpc
 
+from executor.access.address import Address
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, no_session
 from executor.engine.service import Caller, Service, Streamed, session_id_of
+from executor.engine.sessions import listing
 from executor.sandbox.errors import HostError
 from executor.server import errors
+from executor.server.access import Access
 from executor.server.settings import Settings
 from executor.v1 import executor_pb2 as pb
 
@@ -23,7 +27,7 @@ _PASSED_ON = ("authorization", "traceparent")
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
-def configure(settings: Settings) -> tuple[SessionIds, Peers] | None:
+def configure(settings: Settings, access: Access) -> tuple[SessionIds, Peers] | None:
     """None for a server that stands alone."""
     advertised, secret_file = settings.advertise, settings.replica_secret_file
     about_tls = settings.replica_ca or settings.replica_server_name
@@ -35,14 +39,21 @@ def configure(settings: Settings) -> tuple[SessionIds, Peers] | None:
         raise HostError("With --advertise, --listen must be HOST:PORT: replicas talk over TCP.")
     if about_tls and not settings.tls_cert:
         raise HostError("--replica-ca and --replica-server-name need --tls-cert.")
-    return SessionIds(str(advertised), secret_file), Peers(settings)
+    ids = SessionIds(str(advertised), secret_file)
+    access.gate.vouched = lambda headers: ids.vouched(headers.get(_FORWARDED, ""))
+    return ids, Peers(settings, access)
 
 
 class Router:
-    def __init__(self, local: Service, ids: SessionIds, peers: Peers) -> None:
+    def __init__(
+        self, local: Service, ids: SessionIds, peers: Peers, replicas: list[Address]
+    ) -> None:
+        self._replicas = replicas
         self._local, self._ids, self.peers = local, ids, peers
 
     async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
+        if rpc == "ListSessions" and _FORWARDED not in caller.headers:
+            return await self._list_everywhere(request, caller)
         if not (address := self._replica_for(request, caller)):
             return await self._local.call(rpc, request, caller)
         async with self._forward(address, rpc, request, caller) as call:
@@ -56,6 +67,41 @@ class Router:
 
         address = self._replica_for(request, caller)
         return relay(address) if address else self._local.stream(rpc, request, caller)
+
+    async def _list_everywhere(self, request: Any, caller: Caller) -> pb.ListSessionsResponse:
+        """A list that lacked a replica's sessions would be a wrong one, so each must answer."""
+
+        async def ask(address: str) -> Any:
+            try:
+                async with self._forward(address, "ListSessions", request, caller) as call:
+                    return await call
+            except Refusal as refusal:
+                if refusal.reason is not Reason.SESSION_NOT_FOUND:
+                    raise
+                raise Refusal(
+                    Reason.NOT_SERVING, f"the replica {address} does not answer"
+                ) from None
+
+        own = await self._local.call("ListSessions", request, caller)
+        if not self._replicas:
+            raise Refusal(Reason.FORBIDDEN, "to list sessions, a replica needs --replicas")
+        found: set[str] = set()
+        for each in self._replicas:
+            try:
+                places = await asyncio.get_running_loop().getaddrinfo(
+                    each.host, each.port, type=socket.SOCK_STREAM
+                )
+            except OSError as error:
+                raise Refusal(Reason.NOT_SERVING, f"cannot look up {each.host}: {error}") from None
+            # A name for one replica stays a name, which its certificate may be for.
+            several = {
+                str(Address(str(place[4][0]), each.port))
+                for place in places
+                if place[0] == places[0][0]
+            }
+            found |= several if len(several) > 1 else {str(each)}
+        pages = await asyncio.gather(*map(ask, found))
+        return listing.page((each for page in (*pages, own) for each in page.sessions), request)
 
     def _replica_for(self, request: Any, caller: Caller) -> str | None:
         """None when this one is to answer. A call is forwarded at most once."""
@@ -71,7 +117,7 @@ class Router:
         given = ((name, caller.headers.get(name, "")) for name in _PASSED_ON)
         # HTTP allows characters that gRPC does not.
         metadata = [(name, text) for name, text in given if text.isascii() and text.isprintable()]
-        metadata.append((_FORWARDED, "1"))
+        metadata.append((_FORWARDED, self._ids.vouch(caller.tenant)))
         async with self.peers.connect(address) as stub:
             start, writing = getattr(stub, rpc), None
             if isinstance(request, Streamed):

@@ -7,6 +7,7 @@ keeps a caller from choosing the address that a replica dials.
 import hmac
 import re
 import secrets
+import time
 from pathlib import Path
 
 from executor.sandbox.errors import HostError
@@ -14,6 +15,8 @@ from executor.sandbox.errors import HostError
 # Any caller has signatures to try guesses against, at leisure.
 _LEAST_SECRET_BYTES = 32
 _ID = re.compile("([0-9a-f]{32}_((?:[0-9a-f]{2}){1,300}))_([0-9a-f]{32})")
+_VOUCHER = re.compile(r"((\d{1,12})\.((?:[0-9a-f]{2})*))\.([0-9a-f]{32})")
+_VOUCH_SECONDS = 300
 
 
 class SessionIds:
@@ -35,10 +38,24 @@ class SessionIds:
         text = f"{secrets.token_hex(16)}_{self.address.encode().hex()}"
         return f"{text}_{_sign(text, self.secrets[0])}"
 
+    def vouch(self, tenant: str) -> str:
+        """Tells another replica, for a few minutes, that this one has authenticated the tenant."""
+        text = f"{int(time.time()) + _VOUCH_SECONDS}.{tenant.encode().hex()}"
+        return f"{text}.{_sign(text, self.secrets[0])}"
+
+    def vouched(self, header: str) -> str | None:
+        match = _VOUCHER.fullmatch(header)
+        if match and self._is_signed(match[1], match[4]) and int(match[2]) > time.time():
+            return bytes.fromhex(match[3]).decode()
+        return None
+
+    def _is_signed(self, text: str, signature: str) -> bool:
+        return any(hmac.compare_digest(signature, _sign(text, each)) for each in self.secrets)
+
     def other_owner(self, session_id: str) -> str | None:
         """The address of the replica that made this id, unless this one or none did."""
         match = _ID.fullmatch(session_id)
-        if match and any(hmac.compare_digest(match[3], _sign(match[1], s)) for s in self.secrets):
+        if match and self._is_signed(match[1], match[3]):
             address = bytes.fromhex(match[2]).decode()
             return None if address == self.address else address
         return None

@@ -11,59 +11,87 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from executor.access.tokens import Tokens
+from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, bad_request
-from executor.engine.service import RPCS, STALL_SECONDS, Service, Streamed
+from executor.engine.service import RPCS, STALL_SECONDS, Caller, Service, Streamed
+from executor.engine.sharing.shares import Shares
 from executor.server import errors
-from executor.server.access import authenticate
+from executor.server.intake import Intake, check_fields
 
-Context = grpc.aio.ServicerContext[bytes, Any]
+from .connections import Connections, Context
 
-
-def make(service: Service, tokens: Tokens) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-    """Each is registered as if its caller streamed, so that gRPC reads only when asked."""
-    handlers: dict[str, Any] = {}
-    for name, rpc in RPCS.items():
-        kind = "stream_stream" if rpc.server_streaming else "stream_unary"
-        handlers[name] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            functools.partial(_handle, service, tokens, rpc),
-            response_serializer=GetMessageClass(rpc.output_type).SerializeToString,
-        )
-    return handlers
+# A smaller response fits into the connection's buffers, whether or not it is read.
+_SMALL_BYTES = 32 << 10
+_SLOWEST_BYTES_A_SECOND = 256 << 10
 
 
-async def _handle(
-    service: Service, tokens: Tokens, rpc: MethodDescriptor, _: object, context: Context
-) -> Any:
-    try:
-        caller = authenticate(context, tokens)
+class Handlers:
+    def __init__(
+        self, service: Service, connections: Connections, intake: Intake, most_calls: int
+    ) -> None:
+        self._service, self._connections, self._intake = service, connections, intake
+        self._open = Shares(most_calls)
+
+    def by_name(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        """Each is registered as if its caller streamed, so that gRPC reads only when asked."""
+        handlers: dict[str, Any] = {}
+        for name, rpc in RPCS.items():
+            kind = "stream_stream" if rpc.server_streaming else "stream_unary"
+            handlers[name] = getattr(grpc, f"{kind}_rpc_method_handler")(
+                functools.partial(self._handle, rpc)
+            )
+        return handlers
+
+    async def _handle(self, rpc: MethodDescriptor, _: object, context: Context) -> bytes | None:
+        try:
+            caller = self._enter(context)
+            if (request := await self._read(rpc, context, caller)) is None:
+                raise bad_request("the request", "has no message")
+            if rpc.client_streaming:
+                request = Streamed(request, self._rest(rpc, context, caller))
+            if not rpc.server_streaming:
+                response = await self._service.call(rpc.name, request, caller)
+                if len(data := response.SerializeToString()) > _SMALL_BYTES:
+                    caller.until_answered.callback(self._await_reader(caller, data).cancel)
+                return data  # type: ignore[no-any-return]
+            # Not `yield`, so that a cancellation arrives at once.
+            async with contextlib.aclosing(self._service.stream(rpc.name, request, caller)) as all_:
+                async for response in all_:
+                    stall = self._await_reader(caller, data := response.SerializeToString())
+                    try:
+                        await context.write(data)
+                    finally:
+                        stall.cancel()
+        except (Refusal, errors.LinkError) as error:
+            await context.abort(*errors.to_grpc(error))
+        return None
+
+    def _enter(self, context: Context) -> Caller:
+        caller = self._connections.authenticate(context)
+        if not self._open.try_take(caller.tenant):
+            raise Refusal(Reason.SERVER_BUSY, "the server has too many open calls")
+        caller.until_answered.callback(self._open.give_back, caller.tenant)
         caller.seconds_left = context.time_remaining()
         context.add_done_callback(lambda _: caller.until_answered.close())  # type: ignore[arg-type]
-        if (request := await _read(rpc, context)) is None:
-            raise bad_request("the request", "has no message")
-        if rpc.client_streaming:
-            request = Streamed(request, _rest(rpc, context))
-        if not rpc.server_streaming:
-            return await service.call(rpc.name, request, caller)
-        # Not `yield`, so that a cancellation arrives at once.
-        async with contextlib.aclosing(service.stream(rpc.name, request, caller)) as responses:
-            async for response in responses:
-                await context.write(response)
-    except (Refusal, errors.LinkError) as error:
-        await context.abort(*errors.to_grpc(error))
+        return caller
 
+    def _await_reader(self, caller: Caller, data: bytes) -> asyncio.TimerHandle:
+        seconds = STALL_SECONDS + len(data) / _SLOWEST_BYTES_A_SECOND
+        return asyncio.get_running_loop().call_later(seconds, self._connections.cut, caller)
 
-async def _read(rpc: MethodDescriptor, context: Context) -> Any:
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
+    async def _read(self, rpc: MethodDescriptor, context: Context, caller: Caller) -> Any:
+        async with self._intake.reading(caller.tenant):
             data = await context.read()
-        return GetMessageClass(rpc.input_type).FromString(data) if isinstance(data, bytes) else None
-    except TimeoutError:
-        raise bad_request("a message", f"did not come within {STALL_SECONDS} s") from None
-    except DecodeError:
-        raise bad_request("a message", f"is not a valid {rpc.input_type.name}") from None
+        if not isinstance(data, bytes):
+            return None
+        check_fields(data, rpc.input_type)
+        try:
+            return GetMessageClass(rpc.input_type).FromString(data)
+        except DecodeError:
+            raise bad_request("a message", f"is not a valid {rpc.input_type.name}") from None
 
-
-async def _rest(rpc: MethodDescriptor, context: Context) -> AsyncIterator[Any]:
-    while (message := await _read(rpc, context)) is not None:
-        yield message
+    async def _rest(
+        self, rpc: MethodDescriptor, context: Context, caller: Caller
+    ) -> AsyncIterator[Any]:
+        while (message := await self._read(rpc, context, caller)) is not None:
+            yield message

@@ -11,19 +11,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from executor.access.address import Address
-from executor.access.tokens import Tokens
 from executor.engine.refusal import Refusal
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.engine.service import SERVICE, Service
 from executor.sandbox.errors import HostError
-from executor.server import access, errors, sockets
+from executor.server import errors, sockets
+from executor.server.access import Access
+from executor.server.intake import Intake
 from executor.server.settings import Settings
 
-from . import handlers
+from .connections import Connections
+from .handlers import Handlers
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
     ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
+    # Connections that say nothing end.
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 300_000),
     # A caller that has vanished is found out, and its code stopped. Callers may ping too.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -36,13 +41,13 @@ _REPLICA_OPTIONS = [("grpc.max_connection_age_ms", 20_000)]
 
 
 class _Reflection(reflection.aio.ReflectionServicer):
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, connections: Connections) -> None:
         super().__init__([SERVICE.full_name, health.SERVICE_NAME])
-        self._tokens = tokens
+        self._connections = connections
 
     async def ServerReflectionInfo(self, requests: Any, context: Any) -> Any:
         try:
-            access.authenticate(context, self._tokens)
+            self._connections.authenticate(context)
         except Refusal as refusal:
             await context.abort(*errors.to_grpc(refusal))
         async for response in super().ServerReflectionInfo(requests, context):  # type: ignore[attr-defined]
@@ -65,18 +70,31 @@ class Listener:
 
 @contextlib.asynccontextmanager
 async def listen(
-    settings: Settings, service: Service, tokens: Tokens, *, most_calls: int
+    settings: Settings,
+    service: Service,
+    access: Access,
+    intake: Intake,
+    *,
+    most_calls: int,
+    most_connections: int,
 ) -> AsyncIterator[Listener]:
-    server = grpc.aio.server(
-        options=_OPTIONS + (_REPLICA_OPTIONS if settings.advertise else []),
-        maximum_concurrent_rpcs=most_calls,
-    )
+    # Tenants share `most_calls`. gRPC's own bounds, which know no tenant, lie well above that.
+    bounds = [
+        ("grpc.server.max_pending_requests", 2 * most_calls),
+        ("grpc.server.max_pending_requests_hard_limit", 2 * most_calls),
+        ("grpc.max_allowed_incoming_connections", most_connections),
+    ]
+    options = _OPTIONS + bounds + (_REPLICA_OPTIONS if settings.advertise else [])
+    server = grpc.aio.server(options=options, maximum_concurrent_rpcs=2 * most_calls)
+    connections = Connections(access)
+    handlers = Handlers(service, connections, intake, most_calls)
     checks = health.aio.HealthServicer()
-    own = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers.make(service, tokens))
+    own = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers.by_name())
     server.add_generic_rpc_handlers([own])
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(tokens), server)  # type: ignore[no-untyped-call]
-    listener = Listener(_bind(server, settings), checks)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(connections), server)  # type: ignore[no-untyped-call]
+    connections.address = _bind(server, settings, access.grpc_credentials())
+    listener = Listener(connections.address, checks)
     await listener.set_healthy(False)  # gRPC's servicer starts as SERVING
     await server.start()
     try:
@@ -85,8 +103,10 @@ async def listen(
         await server.stop(grace=1)  # for the last answers to go out
 
 
-def _bind(server: grpc.aio.Server, settings: Settings) -> Address:
-    address, credentials = settings.listen, access.load_tls(settings)
+def _bind(
+    server: grpc.aio.Server, settings: Settings, credentials: grpc.ServerCredentials | None
+) -> Address:
+    address = settings.listen
     path = address.path
     if sockets.is_taken(address):
         raise HostError(f"Cannot listen on {address}: another server does.")

@@ -1,7 +1,6 @@
 """Finds a request's route, lets its caller in, and answers what goes wrong."""
 
 import contextlib
-import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -10,14 +9,13 @@ from starlette.requests import Request
 from starlette.routing import compile_path
 
 from executor.access.address import Address
-from executor.access.tokens import Tokens
-from executor.access.web import App, Guard, Message, Receive, Scope, Send
+from executor.access.web import App, Denied, Receive, Scope, Send, admit
 from executor.api.reasons import Reason
 from executor.engine.service import Caller, Service
 from executor.server import errors
-from executor.server.access import caller_of
+from executor.server.access import Access
 
-from . import dify, e2b, fusion, listener
+from . import dify, e2b, fusion
 from .api import links, openapi, rpcs
 from .exchange import Exchange, Gone
 from .room import Rooms
@@ -28,8 +26,9 @@ _log = logging.getLogger(__name__)
 
 def make(
     service: Service,
-    tokens: Tokens,
+    access: Access,
     address: Address,
+    most_connections: int,
     link_secrets: Sequence[bytes],
     is_healthy: Callable[[], bool],
 ) -> App:
@@ -47,20 +46,20 @@ def make(
         *dify.ROUTES,
         *e2b.ROUTES,
     ]
-    return _App(service, tokens, address, routes)
+    return _App(service, access, address, routes, Rooms(most_connections))
 
 
 class _App:
     def __init__(
-        self, service: Service, tokens: Tokens, address: Address, routes: list[Route]
+        self, service: Service, access: Access, address: Address, routes: list[Route], rooms: Rooms
     ) -> None:
-        self._service, self._tokens, self._address = service, tokens, address
+        self._service, self._access, self._address = service, access, address
         # A file's name may hold a newline.
         self._routes = [
             (re.compile(compile_path(route.path)[0].pattern.removesuffix("$"), re.DOTALL), route)
             for route in routes
         ]
-        self._rooms = Rooms(listener.most_connections())
+        self._rooms = rooms
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -72,7 +71,7 @@ class _App:
 
     async def _answer(self, route: Route, exchange: Exchange) -> None:
         try:
-            caller = await self._let_in(route, exchange.request)
+            caller = self._let_in(route, exchange.request)
             if not route.open:
                 exchange.admit(caller)
             await route.handle(exchange)
@@ -111,41 +110,22 @@ class _App:
 
         return Route(request.method, path, refuse, raw=True)
 
-    async def _let_in(self, route: Route, request: Request) -> Caller:
-        headers = dict(request.headers)
-        basic = headers.get("authorization", "").partition(" ")
-        token = headers.get("x-access-token") or headers.get("x-api-key")
-        if not token and basic[0].lower() == "basic":
-            import base64
-
-            with contextlib.suppress(ValueError):
-                token = base64.b64decode(basic[2]).decode("latin-1").partition(":")[2]
-        if token:
-            headers["authorization"] = f"Bearer {token}"
-        seen = dict(headers)
-        if route.raw or headers.get("content-length", "0") == "0":
-            seen.setdefault("content-type", "application/json")
-        if route.raw:
-            seen["content-type"] = "application/json"
-        said: list[Message] = []
-
-        async def note(message: Message, *_: object) -> None:
-            said.append(message)
-
-        guard = Guard(
-            note,
-            tokens=Tokens() if route.open else self._tokens,
-            address="" if route.open and self._tokens else str(self._address),
-            on_bad_token=lambda: errors.refusals.update([Reason.BAD_TOKEN]),
-        )
-        encoded = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in seen.items()]
-        await guard({**request.scope, "headers": encoded}, request.receive, note)
-        if "owner" in said[0]:
-            caller = caller_of(said[0]["owner"], headers, str(request.client))
-            caller.anonymous = not self._tokens
-            return caller
-        error = json.loads(said[1]["body"])["error"]
-        failure = Failure(error["code"], error["message"], error["reason"])
-        if failure.status == 401:
-            failure.headers["www-authenticate"] = "Bearer"
-        raise failure
+    def _let_in(self, route: Route, request: Request) -> Caller:
+        headers, transport = request.headers, request.scope["state"]["connection"].transport
+        bare = "content-type" not in headers and headers.get("content-length", "0") == "0"
+        try:
+            tenant = admit(
+                self._access.gate,
+                self._address,
+                request.scope,
+                is_open=route.open,
+                needs_json=not (route.raw or bare),
+                certificate=lambda: transport.get_extra_info("peercert") or {},
+            )
+        except Denied as denied:
+            failure = Failure(denied.status.value, str(denied), denied.reason)
+            if failure.status == 401:
+                errors.refusals[Reason.BAD_TOKEN] += 1
+                failure.headers["www-authenticate"] = "Bearer"
+            raise failure from None
+        return self._access.caller(tenant, dict(headers), str(request.client))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import socket
 import ssl
 import struct
@@ -32,11 +31,6 @@ FIRST_REQUEST_SECONDS = 10.0
 # For the next one's. A proxy keeps a connection for 60 s, and must be the one to close it.
 NEXT_REQUEST_SECONDS = 75.0
 _MOST_HEADER_BYTES = 32 << 10
-
-
-def most_connections() -> int:
-    """Half of the descriptors are the sandboxes', and a quarter are left for gRPC."""
-    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 8192)
 
 
 class Connection(H11Protocol):
@@ -165,10 +159,12 @@ class _Listener:
 
 
 @contextlib.asynccontextmanager
-async def listen(address: Address, app: App, tls: ssl.SSLContext | None) -> AsyncIterator[Address]:
+async def listen(
+    address: Address, app: App, tls: ssl.SSLContext | None, most: int
+) -> AsyncIterator[Address]:
     # Anyone could fill the log with its warnings, one for each malformed request.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-    listener = _Listener(app, tls, most := most_connections())
+    listener = _Listener(app, tls, most)
     listening, bound = sockets.bind("--http-listen", address)
     with listening:
         listening.listen(most)

@@ -7,7 +7,8 @@ import logging
 import grpc
 
 from executor.engine.limits import seconds
-from executor.engine.service import Caller
+from executor.engine.run.call import Call
+from executor.engine.sharing import patrol
 from executor.v1 import executor_pb2 as pb
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -46,7 +47,18 @@ def status_name(response: pb.ExecuteResponse) -> str:
     return pb.Status.Name(response.status).removeprefix("STATUS_") if response.status else "FAILED"
 
 
-def log_execution(response: pb.ExecuteResponse, caller: Caller) -> None:
+def kill_cause(call: Call) -> str:
+    """Why the server or the kernel stopped the code, or nothing."""
+    if call.shortage:
+        return "tenant_memory" if call.shortage == patrol.QUOTA else "server_memory"
+    limits = (pb.STATUS_TIME_LIMIT, pb.STATUS_CPU_LIMIT, pb.STATUS_MEMORY_LIMIT)
+    if call.response.status in limits:
+        return status_name(call.response).lower()
+    return "shutdown" if call.failure and call.response.status else ""
+
+
+def log_execution(call: Call) -> None:
+    response, caller = call.response, call.caller
     details = {
         "id": response.id,
         "status": status_name(response),
@@ -54,6 +66,8 @@ def log_execution(response: pb.ExecuteResponse, caller: Caller) -> None:
         "wall_seconds": seconds(response.usage.wall_time),
         "cpu_seconds": seconds(response.usage.cpu_time),
         "peak_memory_bytes": response.usage.peak_memory_bytes,
+        "killed_for": kill_cause(call),
+        "rolled_back": response.rolled_back,
         "caller": caller.tenant,
         "trace_id": caller.trace_id,
     }

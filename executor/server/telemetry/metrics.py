@@ -1,20 +1,21 @@
 """What Prometheus is told. Use it only on the event loop: the engine is not thread-safe."""
 
+import collections
 from collections.abc import Callable, Iterator
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from executor.api.reasons import Reason
 from executor.engine.limits import seconds
 from executor.engine.local import LocalService
-from executor.engine.service import Caller
+from executor.engine.run.call import Call
 from executor.server import errors
 from executor.server.sizing import Sizing
 from executor.v1 import executor_pb2 as pb
 
-from .logs import status_name
+from .logs import kill_cause, status_name
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 
@@ -23,6 +24,7 @@ class Metrics:
     def __init__(self, engine: LocalService, sizes: Sizing) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
+        self._kills = collections.Counter[tuple[str, str]]()
         self._registry = registry = CollectorRegistry()
         self._executions = Counter(
             "executor_executions", "Executions that have ended.", ["status"], registry=registry
@@ -47,7 +49,10 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def observe(self, response: pb.ExecuteResponse, _: Caller) -> None:
+    def observe(self, call: Call) -> None:
+        response = call.response
+        if cause := kill_cause(call):
+            self._kills[call.caller.tenant, cause] += 1
         self._executions.labels(status_name(response)).inc()
         if response.status:
             waited = response.started_at.ToNanoseconds() - response.created_at.ToNanoseconds()
@@ -58,12 +63,26 @@ class Metrics:
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         """The counts that are kept elsewhere."""
         refusals = CounterMetricFamily("executor_refusals", "Calls that failed.", labels=["reason"])
         for reason in Reason:
             refusals.add_metric([reason.name], errors.refusals[reason])
         yield refusals
+        patrol, tenant = self._engine.scheduler.patrol, ["tenant"]
+        kills = CounterMetricFamily(
+            "executor_kills", "Code that was stopped.", labels=[*tenant, "cause"]
+        )
+        background = {(name, "background_memory"): n for name, n in patrol.idle_kills.items()}
+        for labels, count in (dict(self._kills) | background).items():
+            kills.add_metric(labels, count)
+        cpu = CounterMetricFamily("executor_tenant_cpu_seconds", "Of its sandboxes.", labels=tenant)
+        for name, nanoseconds in patrol.cpu_ns_by_tenant.items():
+            cpu.add_metric([name], nanoseconds / 1e9)
+        memory = GaugeMetricFamily("executor_tenant_memory_bytes", "Held now.", labels=tenant)
+        for name, size in patrol.memory_by_tenant.items():
+            memory.add_metric([name], size)
+        yield from (kills, cpu, memory)
         restarts = self._engine.host.pool.restarts
         yield CounterMetricFamily("executor_template_restarts", "Templates restarted.", restarts)
 

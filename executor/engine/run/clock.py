@@ -1,0 +1,102 @@
+"""An execution's clock. It leaves out time that other callers took, so that a verdict does not
+depend on load, and nothing that the code does to itself."""
+
+import functools
+import os
+import time
+
+from executor.sandbox import processes
+from executor.sandbox.host import machine
+from executor.sandbox.sandbox import Sandbox
+
+# However crowded the machine is, an execution ends after this many times its timeout.
+_MOST_STRETCH = 20
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class Clock:
+    def __init__(self, sandbox: Sandbox, timeout: float) -> None:
+        self._sandbox = sandbox
+        self._read_at = time.monotonic()
+        self._deadline = self._read_at + timeout
+        self._may_excuse = timeout * (_MOST_STRETCH - 1)
+        self._cpu = 0.0
+        self._delays: dict[str, float] = {}  # by thread, how long it has waited for a core
+        self._machine = _Machine.recent()
+        # The code waits for its caller, and is charged only for what it computes.
+        self.paused = False
+        self.was_stretched = False
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def advance(self, cpu_seconds: float) -> None:
+        """Judges the time since the last call, given the execution's CPU time so far."""
+        earlier, self._read_at = self._read_at, time.monotonic()
+        passed, used = self._read_at - earlier, cpu_seconds - self._cpu
+        self._cpu = cpu_seconds
+        if self.paused:
+            self.was_stretched = True
+            self._deadline += max(passed - used / min(self._sandbox.allowance.cpu_cores, 1), 0)
+        elif passed > 0.01:
+            lost = min(self._lost(passed, used), self._may_excuse)
+            self.was_stretched = lost > 0
+            self._may_excuse -= lost
+            self._deadline += lost
+
+    def _lost(self, passed: float, used: float) -> float:
+        """The time by which the code would have been ahead, alone on the machine."""
+        # Waiting that its own quota or its own threads cause is not for lack of cores.
+        its_cores = self._sandbox.allowance.cpu_cores
+        wanted = min(used + self._waited(passed), its_cores * passed)
+        # Nor is waiting while a core stands idle, as after it has pinned its threads to one.
+        earlier, self._machine = self._machine, _Machine.now()
+        denied = wanted - used - self._machine.idle_cores_since(earlier) * passed
+        return max(denied, 0) / min(max(wanted / passed, 1), its_cores)
+
+    def _waited(self, passed: float) -> float:
+        """Summed over its threads."""
+        earlier, self._delays = self._delays, {}
+        waited, pids = 0.0, self._sandbox.interpreter.pids
+        for pid in (pids[0], *processes.descendants(pids)):
+            for thread in processes.threads(pid):
+                path = f"{pid}/task/{thread}"
+                delay = self._delays[thread] = processes.delay_seconds(path)
+                since = delay - earlier.get(thread, 0)
+                # The kernel adds up a wait only at its end, and forgets it with the thread. So one
+                # that is new or stuck in the queue stands for the whole time.
+                if (thread not in earlier or not since) and processes.is_runnable(path):
+                    since = passed
+                waited += min(since, passed)
+        return waited
+
+
+@functools.cache
+def _cores() -> float:
+    return machine.measure().cores
+
+
+class _Machine:
+    """How long all cores have been busy, at one moment."""
+
+    _latest: "_Machine | None" = None
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+        user, nice, system, _, _, *rest = map(int, processes.read("/proc/stat").split()[1:9])
+        self.busy = (user + nice + system + sum(rest)) / _TICKS_A_SECOND
+
+    @classmethod
+    def now(cls) -> "_Machine":
+        cls._latest = cls()
+        return cls._latest
+
+    @classmethod
+    def recent(cls) -> "_Machine":
+        """So that short executions seldom pay for one."""
+        fresh = cls._latest and time.monotonic() - cls._latest.at < 0.25
+        return cls._latest if cls._latest and fresh else cls.now()
+
+    def idle_cores_since(self, earlier: "_Machine") -> float:
+        return max(_cores() - (self.busy - earlier.busy) / (self.at - earlier.at), 0)

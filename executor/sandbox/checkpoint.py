@@ -1,0 +1,84 @@
+"""The server's hold on a paused copy of a worker, which takes over if the worker dies.
+
+The copy is one more of the code's processes, and nothing here trusts it.
+"""
+
+import contextlib
+import os
+import select
+import signal
+from typing import Self
+
+from executor.guest.boot import linux
+
+from . import processes
+
+
+class Held:
+    """A process of a sandbox, held by a descriptor, so that its id cannot come to mean another."""
+
+    def __init__(self, pid: int, pidfd: int) -> None:
+        self.pid, self.pidfd = pid, pidfd
+
+    @classmethod
+    def find(cls, parents: list[int], inner_pid: int, namespace: str | None) -> Self | None:
+        """The child of one of these that has this id inside the sandbox."""
+        with contextlib.suppress(OSError):
+            for pid in reversed(processes.children(parents)):
+                if processes.inner_pid(pid) == inner_pid:
+                    found = cls(pid, linux.pidfd_open(pid))
+                    if namespace and processes.namespace(pid) == namespace:
+                        return found
+                    found.close()
+        return None
+
+    @property
+    def is_gone(self) -> bool:
+        poller = select.poll()
+        poller.register(self.pidfd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            linux.pidfd_send_signal(self.pidfd, number)
+
+    def close(self) -> None:
+        os.close(self.pidfd)
+
+
+class Checkpoints:
+    """The present copy, and the one before it while that is still giving its memory back."""
+
+    def __init__(self) -> None:
+        self.copy: Held | None = None
+        self._dying: Held | None = None
+        # Not yet ordered since the variables last changed.
+        self.due = True
+        self.awaited = 0  # orders that the worker has yet to answer
+
+    @property
+    def pids(self) -> list[int]:
+        return [held.pid for held in (self.copy, self._dying) if held]
+
+    @property
+    def ready(self) -> bool:
+        return self.copy is not None and not self.copy.is_gone
+
+    def private_bytes(self) -> int | None:
+        """What the sandbox holds only for them, or None while that is falling."""
+        if self._dying and not self._dying.is_gone:
+            return None
+        return processes.private_bytes(self.copy.pid) if self.copy and self.ready else 0
+
+    def drop(self) -> None:
+        if self.copy:
+            self.copy.signal(signal.SIGKILL)
+            if self._dying:
+                self._dying.close()
+            self.copy, self._dying = None, self.copy
+
+    def close(self) -> None:
+        self.drop()
+        if self._dying:
+            self._dying.close()
+            self._dying = None

@@ -1,0 +1,120 @@
+"""Bounds the memory of messages on their way in, whose size is known only once they are whole."""
+
+import asyncio
+import collections
+import contextlib
+import ctypes
+import mmap
+import time
+from collections.abc import AsyncIterator, Callable
+
+from google.protobuf.descriptor import Descriptor
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, bad_request
+from executor.engine.service import STALL_SECONDS
+from executor.sandbox import processes
+
+# Past this much more than it began with, the server reads few large messages at a time.
+_GROWTH_BYTES = 320 << 20
+_SESSION_BYTES = 32 << 10
+# A small message has come long before.
+_SLOW_SECONDS = 0.02
+# An empty entry takes 47 times its size once parsed. No valid request has this many fields.
+_MOST_FIELDS = 250_000
+_libc = ctypes.CDLL(None)
+
+
+class Intake:
+    def __init__(self, sessions: Callable[[], int]) -> None:
+        self._sessions, self._resident_at_start = sessions, _resident_bytes()
+        self._reads: dict[asyncio.Timeout, tuple[str, float]] = {}  # the oldest first
+        self._timer: asyncio.TimerHandle | None = None
+
+    @contextlib.asynccontextmanager
+    async def reading(self, tenant: str) -> AsyncIterator[None]:
+        """Around the wait for one message. Raises Refusal if it stalls, or has to give way."""
+        started = time.monotonic()
+        if self._timer is None:
+            self._plan()
+        try:
+            async with asyncio.timeout(None) as read:
+                self._reads[read] = tenant, started
+                try:
+                    yield
+                finally:
+                    self._reads.pop(read, None)
+        except TimeoutError:
+            if time.monotonic() - started >= STALL_SECONDS:
+                raise bad_request("a message", f"did not come within {STALL_SECONDS} s") from None
+            raise Refusal(Reason.SERVER_BUSY, "the server is reading too many requests") from None
+
+    def _plan(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._timer, now = None, time.monotonic()
+        if not self._reads:
+            return
+        self._plan()
+        slow = collections.defaultdict(list)
+        for read, (tenant, started) in list(self._reads.items()):
+            if now - started >= STALL_SECONDS:
+                self._end(read)
+            elif now - started >= _SLOW_SECONDS:
+                slow[tenant].append(read)
+        if sum(map(len, slow.values())) > 1 and self._is_short():
+            # Of the tenant with most, all but the oldest, so that its requests still get through.
+            most = max(reversed(slow.values()), key=len)
+            for read in most[1:] or most:
+                self._end(read)
+
+    def _end(self, read: asyncio.Timeout) -> None:
+        del self._reads[read]
+        read.reschedule(0)
+
+    def _is_short(self) -> bool:
+        most = self._resident_at_start + _GROWTH_BYTES + self._sessions() * _SESSION_BYTES
+        with contextlib.suppress(OSError):
+            if _resident_bytes() > most:
+                getattr(_libc, "malloc_trim", int)(0)  # what is free but kept is no shortage
+                return _resident_bytes() > most
+        return False
+
+
+def _resident_bytes() -> int:
+    return int(processes.read("/proc/self/statm").split()[1]) * mmap.PAGESIZE
+
+
+def check_fields(data: bytes, kind: Descriptor) -> None:
+    """Refuses a message of very many small parts, before parsing it fills the memory."""
+    if len(data) <= 2 * _MOST_FIELDS:
+        return
+
+    at, inside = 0, [(kind, len(data))]
+
+    def number() -> int:
+        nonlocal at
+        value = 0
+        for shift in range(0, 70, 7):
+            value, at = value | (data[at] & 0x7F) << shift, at + 1
+            if data[at - 1] < 0x80:
+                break
+        return value
+
+    for _ in range(_MOST_FIELDS):
+        while inside and at >= inside[-1][1]:
+            inside.pop()
+        if not inside:
+            return
+        try:
+            field, wire_type = divmod(number(), 8)
+            size = number() if wire_type in (0, 2) else {1: 8, 5: 4}[wire_type]
+        except LookupError:
+            raise bad_request("a message", f"is not a valid {kind.name}") from None
+        known = inside[-1][0].fields_by_number.get(field)
+        if wire_type == 2 and known and known.message_type:
+            inside.append((known.message_type, at + size))
+        elif wire_type:
+            at += size
+    raise bad_request("a message", f"has more than {_MOST_FIELDS:,} fields")

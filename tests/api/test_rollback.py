@@ -1,0 +1,127 @@
+"""A cell that kills the interpreter costs only itself."""
+
+import random
+
+import pytest
+
+from executor.v1 import executor_pb2 as pb
+from tests.support import MIB, PATIENCE, duration, files
+
+SMALL = {"memory_bytes": 256 * MIB}
+ABORT = "import os; os.abort()"
+
+
+def undo(session, code=ABORT, **fields):
+    response = session.run(code, **fields)
+    assert (response.rolled_back, response.state_lost) == (True, False), response.code_output
+    return response
+
+
+@pytest.mark.parametrize(
+    ("fatal", "status", "exit_code"),
+    [
+        ("import ctypes; ctypes.string_at(0)", pb.STATUS_CRASHED, 139),
+        ("import os; os._exit(7)", pb.STATUS_ERROR, 7),
+        ("sum(range(10**13))", pb.STATUS_TIME_LIMIT, 137),
+        ("import time; hog = b'm' * (600 << 20); time.sleep(9)", pb.STATUS_MEMORY_LIMIT, 137),
+    ],
+)
+def test_a_fatal_cell_is_undone_again_and_again(api, fatal, status, exit_code):
+    limits = {"timeout": duration(PATIENCE)} if status == pb.STATUS_TIME_LIMIT else {}
+    with api.session(limits=SMALL) as session:
+        session.run("rows = []; same = rows; count = (n for n in range(9))")
+        for turn in range(2):
+            session.run("rows.append(next(count))")
+            code = f"rows.clear(); new = next(count)\nopen('f', 'w').write('{turn}')\n{fatal}"
+            response = undo(session, code, limits=limits)
+            assert (response.status, response.exit_code) == (status, exit_code)
+            assert "at line 3" in response.code_output and files(response) == {"f": b"%d" % turn}
+        after = session.run("same, next(count), 'new' in globals()")
+        assert (after.code_output, after.rolled_back) == ("([0, 1], 2, False)\n", False)
+
+
+def test_the_first_cell_and_two_in_a_row_are_undone(api_session):
+    undo(api_session), undo(api_session)
+    assert api_session.value("6 * 7") == 42
+
+
+def test_seeded_numbers_and_open_files_go_on_from_where_they_were(api_session):
+    api_session.upload("lines", b"1\n2\n")
+    api_session.run(
+        "import random, tempfile; random.seed(3); named = open('lines', 'rb', 0); named.read(2)\n"
+        "nameless = tempfile.TemporaryFile(buffering=0); nameless.write(b'ab'); nameless.seek(1)"
+    )
+    undo(api_session, f"random.random(), named.read(), nameless.read()\n{ABORT}")
+    expected = random.Random(3).random(), b"2\n", b"b"
+    assert api_session.value("random.random(), named.read(), nameless.read()") == expected
+
+
+def test_the_copy_holds_no_pipe_port_or_lock_and_is_no_child_to_wait_for(api_session):
+    api_session.run(
+        "import fcntl, os, socket, subprocess\n"
+        "cat = subprocess.Popen('cat', stdin=-1, stdout=-1)\n"
+        "port = socket.create_server(('127.0.0.1', 8000))\n"
+        "lock = open('/tmp/lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)"
+    )
+    api_session.run("0")
+    code = (
+        "lock.close(); fcntl.flock(open('/tmp/lock'), fcntl.LOCK_EX); port.close()\n"
+        "socket.create_server(('127.0.0.1', 8000)); cat.communicate(b'x')[0]"
+    )
+    assert api_session.value(code) == b"x"
+    assert api_session.run("os.wait()").error.name == "ChildProcessError"
+
+
+def test_earlier_processes_live_on_and_the_cells_own_end(api_session):
+    api_session.bash("(exec -a earlier sleep 600) &")
+    undo(
+        api_session,
+        f"import subprocess; subprocess.Popen(['own', '600'], executable='sleep')\n{ABORT}",
+    )
+    seen = api_session.bash("cat /proc/[0-9]*/cmdline").stdout
+    assert "earlier\x00600" in seen and "own\x00600" not in seen
+
+
+def test_top_level_await_works_after_a_rollback(api_session):
+    api_session.run("import asyncio\nawait asyncio.sleep(0)")
+    undo(api_session)
+    assert api_session.value("await asyncio.to_thread(lambda: 7)") == 7
+
+
+def test_the_copy_takes_no_room_and_gives_none(api):
+    with api.session(limits=SMALL) as session:
+        for code in ("a = b'a' * (150 << 20)", "del a; b = b'b' * (150 << 20)"):
+            assert session.run(code).status == pb.STATUS_OK
+        assert undo(session, "c = b'c' * (150 << 20)").status == pb.STATUS_MEMORY_LIMIT
+        assert session.value("b[-1:], 'c' in globals()") == (b"b", False)
+
+
+@pytest.mark.parametrize(
+    ("setup", "use"),
+    [
+        (
+            "import polars as pl; rows = pl.DataFrame({'n': [40, 2]}); rows.sort('n')",
+            "rows.lazy().sort('n').collect()['n'].sum()",
+        ),
+        (
+            "import duckdb; rows = duckdb.sql('select 42').fetchall()",
+            "duckdb.sql(f'select {rows[0][0]}').fetchone()[0]",
+        ),
+        (
+            "from concurrent.futures import ThreadPoolExecutor as Pool\n"
+            "pool = Pool(1); rows = pool.submit(int, 42).result()",
+            "globals().get('pool', Pool(1)).submit(int, rows).result()",
+        ),
+    ],
+)
+def test_libraries_with_threads_work_after_a_rollback(api_session, setup, use):
+    assert api_session.run(setup).status == pb.STATUS_OK
+    undo(api_session, f"rows = None\n{ABORT}")
+    assert api_session.value(use, limits={"timeout": duration(30 * PATIENCE)}) == 42
+
+
+def test_without_its_copy_a_session_says_that_its_variables_are_gone(api_session):
+    api_session.run("kept = 1")
+    response = api_session.run("import os, signal; os.kill(-1, signal.SIGKILL); os.abort()")
+    assert (response.rolled_back, response.state_lost) == (False, True)
+    assert api_session.value("'kept' in globals()") is False

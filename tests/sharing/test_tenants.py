@@ -1,0 +1,119 @@
+"""What one tenant does costs another neither its variables, its turn nor its verdict.
+
+tests/hosts runs this on each kind of host.
+"""
+
+import contextlib
+import os
+import time
+
+import pytest
+
+from executor.v1 import executor_pb2 as pb
+from tests.server.callers import ALICE, BOB, METRICS, TOKENS, scrape
+from tests.support import PATIENCE, Api, duration, refusal, start_server, wait_until
+
+SLEEP = "import time; time.sleep(600)"
+GROW = "import time\nheld = [(b'm' * (4 << 20), time.sleep(0.01)) for _ in range({})]"
+FLAGS = ("--total-memory", "512MiB", "--max-running", "4", "--max-sessions", "6", *METRICS)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with start_server(*FLAGS, env=TOKENS) as server:
+        yield server, Api(server.address, ALICE), Api(server.address, BOB)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as held:
+        yield held
+
+
+def test_files_that_fill_the_total_cost_no_idle_session_anything(shared, stack):
+    server, greedy, modest = shared
+    idle = [stack.enter_context(modest.session()) for _ in range(3)]
+    for session in idle:
+        session.run("block = b'm' * (20 << 20)")
+    write = "for n in $(seq 50); do head -c 4M /dev/zero >> big; sleep 0.01; done"
+    hogs = [stack.enter_context(greedy.session()) for _ in range(3)]
+    responses = [hog.bash(write) for hog in hogs]
+    assert responses[0].status == pb.STATUS_OK and responses[-1].status == pb.STATUS_MEMORY_LIMIT
+    assert "the server ran out of memory" in responses[-1].code_output
+    assert refusal(greedy.run, "1") == ("SERVER_BUSY", "the server ran out of memory")
+    for session in idle:
+        response = session.run("len(block) >> 20")
+        assert (response.result, response.rolled_back, response.state_lost) == ("20", False, False)
+    assert modest.value("6 * 7") == 42
+    assert hogs[0].bash("rm big").status == pb.STATUS_OK  # it can still make room
+    assert scrape(server)["executor_kills_total", "server_memory", "alice"] >= 1
+    assert "server_memory" in [line["killed_for"] for line in server.logged("execution")]
+
+
+def test_of_two_that_grow_the_tenant_with_more_is_stopped(shared, stack):
+    _, greedy, modest = shared
+    large, small = (stack.enter_context(each.session()) for each in (greedy, modest))
+    assert wait_until(lambda: large.run("block = b'm' * (300 << 20)").status == pb.STATUS_OK)
+    growing = [large.stream(GROW.format(45)), small.stream(GROW.format(15))]
+    statuses = [list(events)[-1].done.status for events in growing]
+    assert statuses == [pb.STATUS_MEMORY_LIMIT, pb.STATUS_OK]
+
+
+def test_a_backlog_leaves_others_a_turn_and_a_lone_tenant_has_them_all(shared, stack):
+    server, greedy, modest = shared
+    for _ in range(30):
+        stack.callback(greedy.stream(SLEEP).cancel)
+    wait_until(lambda: scrape(server)["executor_queued"] == 26)
+    assert scrape(server)["executor_running"] == 4
+    assert modest.value("6 * 7") == 42
+
+
+def test_one_tenant_cannot_take_every_session(shared, stack):
+    _, greedy, modest = shared
+    for _ in range(6):
+        stack.enter_context(greedy.session())
+    assert refusal(greedy.call, "CreateSession")[0] == "SERVER_BUSY"
+    assert stack.enter_context(modest.session()).value("6 * 7") == 42
+
+
+def test_idle_sessions_share_little_cpu_and_are_charged_for_it(shared, stack):
+    server, greedy, _ = shared
+    for _ in range(6):
+        stack.enter_context(greedy.session()).bash("timeout 60 sh -c 'while :; do :; done' &")
+    most_cores = max(len(os.sched_getaffinity(0)) / 4, 0.06) * 1.15
+
+    def is_held_back():
+        before, started = scrape(server)["executor_tenant_cpu_seconds_total", "alice"], time.time()
+        time.sleep(2)
+        used = scrape(server)["executor_tenant_cpu_seconds_total", "alice"] - before
+        return 0 < used < most_cores * (time.time() - started)
+
+    wait_until(is_held_back, 30)
+    assert scrape(server)["executor_tenant_memory_bytes", "alice"] > 0
+
+
+def test_a_verdict_does_not_depend_on_the_crowd():
+    count = 6 * len(os.sched_getaffinity(0))
+    right = f"import time\nwhile time.process_time() < {0.4 * PATIENCE}: pass"
+    codes = [right] * count + ["while True: pass", SLEEP]
+    limits = {"timeout": duration(1.2 * PATIENCE)}
+    with start_server() as server:
+        calls = [server.api.stream(code, limits=limits) for code in codes]
+        responses = [list(events)[-1].done for events in calls]
+    assert [each.status for each in responses] == [pb.STATUS_OK] * count + [
+        pb.STATUS_TIME_LIMIT
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "hindrance",
+    [
+        {"cpu_cores": 0.05},
+        {"cpu_cores": 0.2, "processes": 64},
+    ],
+)
+def test_waiting_for_its_own_quota_is_the_codes_own_time(shared, hindrance):
+    """Were it left out, the code would get a timeout's worth of CPU, and finish."""
+    code = "import os, time\nos.fork(); os.fork()\nwhile time.process_time() < 0.25: pass"
+    limits = {"timeout": duration(1), **hindrance}
+    assert shared[1].run(code, limits=limits).status == pb.STATUS_TIME_LIMIT
