@@ -18,6 +18,9 @@ __all__ = [
     "AsyncSession",
     "AuthenticationError",
     "BadRequestError",
+    "Case",
+    "CaseResult",
+    "Checker",
     "Client",
     "CodeTool",
     "ConnectionFailedError",
@@ -32,6 +35,7 @@ __all__ = [
     "RemoteFileChangedError",
     "RemoteFileNotFoundError",
     "Reply",
+    "Report",
     "Result",
     "SandboxLostError",
     "ServerBusyError",
@@ -45,6 +49,7 @@ __all__ = [
     "Started",
     "Status",
     "StoreFullError",
+    "Verdict",
     "WorkspaceFullError",
 ]
 

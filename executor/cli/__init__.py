@@ -4,7 +4,18 @@ import importlib
 
 import click
 
-COMMANDS = ("serve", "doctor", "health", "run", "repl", "session", "upload", "download", "mcp")
+COMMANDS = (
+    "serve",
+    "doctor",
+    "health",
+    "run",
+    "grade",
+    "repl",
+    "session",
+    "upload",
+    "download",
+    "mcp",
+)
 
 
 class _LazyGroup(click.Group):

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import click
 
+from executor import languages
 from executor.cli import options, terminal, transfers
 from executor.cli.connection import FILE, Connection, Failure, connection_options
 from executor.cli.notebook import Notebook
@@ -21,7 +22,7 @@ from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
 @click.command("run")
 @click.argument("source", metavar="[FILE]", type=click.File("rb"), required=False)
 @click.option("-c", "--code", help="The code itself, in place of FILE.")
-@click.option("-l", "--language", help="python or bash. The default is bash for a .sh file.")
+@click.option("-l", "--language", help="Such as bash or cpp. The default goes by FILE's suffix.")
 @click.option("--script", is_flag=True, help="Run as `python main.py` would, not as a cell.")
 @click.option("-f", "--file", "files", type=FILE, multiple=True, help="Copy into the workspace.")
 @options.env_option
@@ -65,8 +66,8 @@ def command(
         if notebook := Notebook.read(source.name, data):
             language = language or notebook.language
         else:
-            language = language or ("bash" if source.name.lower().endswith(".sh") else "python")
-            code = _decode(source.name, data, language)
+            language = language or languages.of_file(source.name) or "python"
+            code = decode(source.name, data, language)
     language = language or "python"
     call = RunOptions(language=language, script=script, files=files, env=env, limits=limits)
     if not no_stdin:
@@ -111,7 +112,7 @@ def _read(source: BinaryIO) -> bytes:
     return data
 
 
-def _decode(name: str, data: bytes, language: str) -> str:
+def decode(name: str, data: bytes, language: str) -> str:
     try:
         if language.lower() == "python":
             return importlib.util.decode_source(data)

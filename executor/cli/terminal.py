@@ -13,6 +13,7 @@ _ENDINGS = {
     Status.MEMORY_LIMIT: "stopped at the memory limit (--memory)",
     Status.INTERRUPTED: "interrupted",
     Status.CRASHED: "the code crashed",
+    Status.COMPILE_ERROR: "the code does not compile",
     Status.UNKNOWN: "ended in a way that only a newer version of this command knows",
 }
 
@@ -43,6 +44,8 @@ def show(events: Iterable[Event], *, script: bool = False, end_line: bool = Fals
     if event.error and (not script or event.truncated):
         streams.end_line()
         streams.line("stderr", event.error.traceback.rstrip("\n"))
+    if event.status is Status.COMPILE_ERROR:
+        streams.write("stderr", event.compile_output)
     if ending := _ENDINGS.get(event.status):
         streams.end_line()
         note(f"{ending}, exit code {event.exit_code}")

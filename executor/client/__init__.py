@@ -24,6 +24,11 @@ from executor.client.events import Event as Event
 from executor.client.events import Output as Output
 from executor.client.events import Started as Started
 from executor.client.files.file import File as File
+from executor.client.grading import Case as Case
+from executor.client.grading import CaseResult as CaseResult
+from executor.client.grading import Checker as Checker
+from executor.client.grading import Report as Report
+from executor.client.grading import Verdict as Verdict
 from executor.client.limits import Limits as Limits
 from executor.client.limits import ServerInfo as ServerInfo
 from executor.client.result import Display as Display

@@ -16,7 +16,7 @@ class RunOptions(TypedDict, total=False):
     """The keyword options of `run` and `stream`."""
 
     language: str
-    """Either "python" (the default) or "bash"."""
+    """The default is "python". The others are in `info().languages`."""
     script: bool
     """Run as `python main.py` would, not as a notebook cell. Not in a session."""
     stdin: str | bytes | None
@@ -24,6 +24,8 @@ class RunOptions(TypedDict, total=False):
     """Local paths and `File`s, or a mapping from workspace path to one, bytes or a binary file."""
     env: Mapping[str, str] | None
     limits: Limits | None
+    compile_limits: Limits | None
+    """For the compiler, which `limits` does not bind."""
     max_response_bytes: int
     """Displays and file content that would pass this are left out. At most 64 MiB, the default."""
 
@@ -46,6 +48,8 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
             # Lets the server recognise a repeat, so that a session's call is safe to send again.
             request_id=secrets.token_hex(16) if session_id else "",
         )
+        if compile_limits := options.get("compile_limits"):
+            request.compile_limits.CopyFrom(compile_limits.to_proto())
         room = MAX_MESSAGE_BYTES - len(request.stdin)
         for path, source in named_sources(options.get("files") or {}):
             with opened(source) as file:

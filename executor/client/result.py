@@ -31,6 +31,7 @@ class Status(enum.StrEnum):
     MEMORY_LIMIT = "memory_limit"
     INTERRUPTED = "interrupted"
     CRASHED = "crashed"
+    COMPILE_ERROR = "compile_error"
     UNKNOWN = "unknown"
     """One that only a newer server knows. `code_output` says what happened."""
 
@@ -91,6 +92,11 @@ class Result:
     @property
     def stderr(self) -> str:
         return self.response.stderr
+
+    @property
+    def compile_output(self) -> str:
+        """The compiler's errors or warnings."""
+        return self.response.compilation.output
 
     @property
     def result(self) -> str | None:

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
-import copy
 import functools
 import importlib.metadata
+import math
 import re
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from executor.api.reasons import Reason
+from executor.engine.grading import plan
+from executor.engine.grading.grading import Gradings
 from executor.engine.run import job
 from executor.engine.run.call import Call, Calls
 from executor.engine.run.place import Alone
+from executor.engine.run.program import Toolchains
 from executor.engine.sessions import files, listing
 from executor.engine.sessions.sessions import Sessions
+from executor.languages import Language
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.host.setup import Host
 from executor.v1 import executor_pb2 as pb
@@ -29,10 +33,17 @@ _METHODS = {name: re.sub("(?<!^)(?=[A-Z])", "_", name).lower() for name in RPCS}
 
 class LocalService:
     def __init__(
-        self, host: Host, policy: limits.LimitPolicy, scheduler: Scheduler, sessions: Sessions
+        self,
+        host: Host,
+        policy: limits.LimitPolicy,
+        scheduler: Scheduler,
+        sessions: Sessions,
+        languages: list[Language],
     ) -> None:
         self.host, self.scheduler, self.sessions, self._policy = host, scheduler, sessions, policy
         self.calls = Calls(scheduler)
+        self._toolchains = Toolchains(languages, host.environment, policy)
+        self._gradings = Gradings(scheduler, math.ceil(policy.most.cpu_cores))
         self._bash_version = ""
         self.makes_sandboxes = self.serves_sessions = False
 
@@ -53,7 +64,9 @@ class LocalService:
     async def close(self) -> None:
         """Running calls are answered with SANDBOX_LOST, and queued ones with NOT_SERVING."""
         self.makes_sandboxes = self.serves_sessions = False
-        await asyncio.gather(self.calls.shut_down(), self.sessions.close())
+        await asyncio.gather(
+            self.calls.shut_down(), self._gradings.shut_down(), self.sessions.close()
+        )
         self.scheduler.patrol.close()
 
     async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
@@ -71,6 +84,12 @@ class LocalService:
     ) -> AsyncGenerator[pb.ExecuteStreamResponse]:
         async for event in (await self._submit(request.request, caller, streamed=True)).events():
             yield event
+
+    def grade(self, request: pb.GradeRequest, caller: Caller) -> AsyncGenerator[pb.GradeResponse]:
+        _check_serving(self.makes_sandboxes)
+        return self._gradings.grade(
+            plan.check(request, self.policy(caller), self._toolchains), caller
+        )
 
     async def create_session(
         self, request: pb.CreateSessionRequest, caller: Caller
@@ -132,13 +151,21 @@ class LocalService:
         self, request: pb.GetServerInfoRequest, caller: Caller
     ) -> pb.GetServerInfoResponse:
         _check_serving(bool(self._bash_version))
-        info, policy = (
-            copy.deepcopy(await asyncio.to_thread(lambda: self._info)),
-            self.policy(caller),
-        )
-        info.default_limits.CopyFrom(policy.default)
-        info.max_limits.CopyFrom(policy.most)
+        info = pb.GetServerInfoResponse()
+        info.CopyFrom(await asyncio.to_thread(lambda: self._info))
+        info.default_limits.CopyFrom(self.policy(caller).default)
+        info.max_limits.CopyFrom(self.policy(caller).most)
+        found = await self.survey_languages(caller.tenant)
+        info.languages.update({name: text for name, (works, text) in found.items() if works})
         return info
+
+    async def survey_languages(self, tenant: str = "") -> dict[str, tuple[bool, str]]:
+        async def run(request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+            _check_serving(self.makes_sandboxes)
+            with Caller(tenant) as caller:
+                return await self._submit_alone(request, caller, Calls(self.scheduler)).result()
+
+        return await self._toolchains.survey(run)
 
     @functools.cached_property
     def _info(self) -> pb.GetServerInfoResponse:
@@ -159,7 +186,7 @@ class LocalService:
             return self._submit_alone(request, caller, self.calls, streamed)
         session = await self.sessions.find(request.session_id, caller.tenant)
         allowed = self.policy(caller).for_call(request.limits, session.limits)
-        checked = job.check(request, allowed, session.env)
+        checked = job.check(request, allowed, session.env, self._toolchains)
         if repeated := session.replays.find(checked):
             repeated.attend(caller)
             return repeated
@@ -170,7 +197,7 @@ class LocalService:
         self, request: pb.ExecuteRequest, caller: Caller, calls: Calls, streamed: bool = False
     ) -> Call:
         allowed = self.policy(caller).for_sandbox(request.limits)
-        checked = job.check(request, allowed, limits.thread_variables(allowed))
+        checked = job.check(request, allowed, limits.thread_variables(allowed), self._toolchains)
         return calls.start(checked, Alone(checked, self.scheduler), caller, streamed=streamed)
 
 

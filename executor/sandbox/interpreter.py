@@ -7,7 +7,7 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Generic, Self, TypeVar
 
 from executor.guest.boot import linux
@@ -118,6 +118,11 @@ class Interpreter:
     def tell(self, order: Message) -> None:
         """Sends an order without waiting. Telling a dead worker does nothing."""
         self._writer.write(frames.encode(self._last_id, order))
+
+    def tell_with(self, order: Message, descriptors: Sequence[int]) -> None:
+        """A small order with descriptors, for an idle worker that expects them."""
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(self._channel, [frames.encode(self._last_id, order)], descriptors)
 
     def hang_up(self) -> None:
         """Tells an idle worker to tidy up and end."""

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import AsyncIterator
 
+from executor import languages
 from executor.engine.limits import allowance
 from executor.engine.local import LocalService
 from executor.engine.scheduler import Scheduler
 from executor.engine.sessions.sessions import Sessions
 from executor.sandbox import templates
-from executor.sandbox.errors import SandboxError
+from executor.sandbox.errors import HostError, SandboxError
 from executor.sandbox.host import blueprint, machine
 from executor.sandbox.host import installation as environment
 from executor.sandbox.host import setup as host
@@ -21,7 +22,12 @@ from .settings import Settings
 async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.Sizing]]:
     """The engine refuses all work until `start` has seen it run code."""
     sizes = sizing.size(settings, machine.measure())
-    code_environment = environment.inspect(settings.python, settings.mount)
+    try:
+        known = languages.load(settings.languages)
+    except languages.LanguageError as error:
+        raise HostError(f"Cannot read a language from {error}") from None
+    needs = [pattern for language in known for pattern in language.mounts]
+    code_environment = environment.inspect(settings.python, settings.mount, needs)
     access.check_secrets(settings, code_environment)
     async with host.prepare(
         code_environment,
@@ -49,7 +55,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
             idle_seconds=sizes.idle_seconds,
             most_idle_seconds=settings.max_idle_timeout,
         )
-        engine = LocalService(prepared, sizes.policy, scheduler, sessions)
+        engine = LocalService(prepared, sizes.policy, scheduler, sessions, known)
         try:
             yield engine, sizes
         finally:

@@ -71,6 +71,8 @@ async def examine(settings: Settings) -> AsyncGenerator[Finding]:
             if failure is None:
                 async for finding in _protections(engine):
                     yield finding
+                for name, (works, text) in (await engine.survey_languages()).items():
+                    yield Finding("ok" if works else "warn", name, text)
             yield _access(settings, host)
     except HostError as error:
         yield Finding("FAIL", "set-up", str(error))

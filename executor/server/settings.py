@@ -69,6 +69,8 @@ class Settings(BaseModel):
     """The virtual environment, or interpreter, that code runs in. Default: the server's."""
     mount: list[str] = []
     """A host folder that code can read, as SOURCE or SOURCE:TARGET. May be repeated."""
+    languages: DirectoryPath | None = None
+    """A folder of TOML files, each of which adds a language or replaces one."""
     proc: bool = True
     """Give each sandbox a /proc of its own. --no-proc works where the host's is masked."""
     preload: Literal["none", "data", "full"] = "full"

@@ -24,6 +24,7 @@ EXAMPLES = {
         "replica_secret_file replica_ca": (str(FILE), FILE),
         "replica_server_name": ("executor.test", "executor.test"),
         "jail_configs": (str(FOLDER), FOLDER),
+        "languages": (str(FOLDER), FOLDER),
         "mount": ("/a:/b", ["/a:/b"]),
         "proc": ("false", False),
         "allow_unauthenticated allow_watchdog_beyond_loopback": ("true", True),

@@ -2,7 +2,7 @@
 """The client and its sessions."""
 
 import functools
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC
 from pathlib import Path
@@ -16,6 +16,7 @@ from executor.client.events import Event, EventReader
 from executor.client.files import saving
 from executor.client.files.file import File, Source
 from executor.client.files.transfer import Destination, Download, Progress, Upload
+from executor.client.grading import Case, GradeOptions, Grader, Report
 from executor.client.limits import Limits, ServerInfo, duration
 from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
 from executor.client.result import Result
@@ -75,6 +76,22 @@ class Client:
         Closing the generator early stops the code.
         """
         return self._stream(execute_request(code, options))
+
+    def grade(self, code: str, cases: Iterable[Case], **options: Unpack[GradeOptions]) -> Report:
+        """Compile a program once, and run it on each case from a clean start."""
+        grader = Grader(code, cases, options)
+
+        def send(request: pb.GradeRequest) -> None:
+            call = self._connection.stub.Grade(request, metadata=self._metadata)
+            try:
+                for response in call:
+                    grader.read(response)
+            finally:
+                call.cancel()
+
+        for request in grader.requests():
+            _retrying(functools.partial(send, request), self._retry(idempotent=False))
+        return grader.report()
 
     @runtime.enterable
     def session(

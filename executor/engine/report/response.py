@@ -53,6 +53,9 @@ def fill(
     response.truncated = outcome.clipped or outcome.displays_left_out
     response.stdout_truncated = outcome.stdout_clipped
 
+    if compiler_output := response.compilation.output.encode():
+        response.compilation.output = clip(compiler_output, room // 4).decode()
+        room -= min(len(compiler_output), room // 4)
     room -= _add_error(response, outcome, room // 2)
     room -= _add_names(response, changed, room // 3)
     attached = sum(display.ByteSize() + _FIELD_BYTES for display in outcome.displays)

@@ -131,6 +131,8 @@ def _least_hidden_first(entry: Entry) -> tuple[bool, int]:
 
 
 def _traceback(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> bytes:
+    if response.status == pb.STATUS_COMPILE_ERROR:
+        return response.compilation.output.encode()
     if outcome.error is None:
         return b""
     # A script has printed its own.
@@ -169,6 +171,8 @@ def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -
             if response.usage.peak_memory_bytes < limits.memory_bytes * 0.9:
                 return f"Stopped below the memory limit of {limit}: the server ran out of memory."
             return f"Stopped at the memory limit of {limit}."
+        case pb.STATUS_COMPILE_ERROR:
+            return "The code does not compile."
         case pb.STATUS_INTERRUPTED:
             return "Interrupted."
         case pb.STATUS_CRASHED if outcome.broke_protocol:

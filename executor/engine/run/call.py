@@ -20,12 +20,12 @@ from executor.guest.protocol.messages import TRACEBACK_BYTES, Done
 from executor.sandbox.tasks import spawn
 from executor.v1 import executor_pb2 as pb
 
-from . import recovery, writing
+from . import compiling, recovery, writing
 from .collector import Collector
 from .events import Events, started_event
 from .execution import Execution
 from .job import Job
-from .place import Lease, Place
+from .place import Alone, Lease, Place
 
 # Told of every call that reached a sandbox. One that was lost has no status.
 Observer = Callable[["Call"], None]
@@ -162,18 +162,48 @@ class Call:
             lease.sandbox.keep_checkpoints()
             lease.sandbox.renew_checkpoint()
         collector = Collector(self.job, lease.sandbox.interpreter, self._events, self._ticket)
-        execution = await self._write(lease) or await self._run(lease, collector)
+        execution = (
+            await self._compile(lease)
+            or await self._write(lease, self.job.inputs)
+            or await self._run(lease, collector)
+        )
         self.phase, self._stop = Phase.REPORTING, None
         await self._judge(lease, collector.outcome, execution)
         await self._report(lease, collector, execution)
 
-    async def _write(self, lease: Lease) -> Execution | None:
+    async def _compile(self, lease: Lease) -> Execution | None:
+        """Returns the compiler's execution, if the call has ended in it."""
+        if not ((program := self.job.program) and program.language.compile):
+            return None
+        files = [each for each in self.job.inputs if each.file.path]
+        compilation, limits = self.response.compilation, program.compile_limits
+        async with contextlib.AsyncExitStack() as held:
+            if alone := isinstance(place := self.place, Alone):  # a session's stays in place
+                lease = await held.enter_async_context(place.lend(self.caller.tenant, limits))
+            if ended := await self._write(lease, files):
+                return ended
+            execution = self._new_execution(lease, limits)
+            if self._interrupted:  # while it waited for the sandbox
+                asyncio.get_running_loop().call_soon(execution.stop, pb.STATUS_INTERRUPTED)
+            step = compiling.run(execution, lease.sandbox, program, self.job.env, is_last=alone)
+            compilation.CopyFrom(await step)
+            inputs = files + compiling.take_build(lease.sandbox, compilation) if alone else []
+        if self._interrupted:
+            execution.verdict = pb.STATUS_INTERRUPTED
+        elif compilation.status == pb.STATUS_OK:
+            inputs += (each for each in self.job.inputs if not each.file.path)
+            self.job = dataclasses.replace(self.job, inputs=inputs)
+            return None
+        self.response.started_at.FromNanoseconds(self._now())
+        return execution
+
+    async def _write(self, lease: Lease, inputs: list[writing.Input]) -> Execution | None:
         """Returns the execution of the writing, if the call has ended in it."""
         self.phase = Phase.WRITING
-        if not self.job.inputs:
+        if not inputs:
             return None
         execution = self._new_execution(lease, writing.limits_for(self.job.limits))
-        written = await writing.write(execution, lease, self.job.inputs)
+        written = await writing.write(execution, lease, inputs)
         if written and not self._interrupted:
             return None
         if self._interrupted:
@@ -209,6 +239,8 @@ class Call:
         reply.usage.cpu_time.FromNanoseconds(execution.cpu_ns)
         with contextlib.suppress(OSError):
             reply.usage.peak_memory_bytes = sandbox.meter.peak_memory_bytes()
+        if self.job.program:
+            compiling.settle(reply, self.job.program, outcome.stderr)
         outcome.broke_protocol = sandbox.interpreter.broke_protocol
         outcome.in_session = self.place.goes_on
         outcome.background_killed = execution.background_killed

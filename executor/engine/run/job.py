@@ -2,16 +2,18 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from executor.api.paths import as_typed
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, bad_request, quoted, size_text
 from executor.guest.protocol.messages import Run
 from executor.guest.protocol.places import SCRIPT_NAME
+from executor.languages import BASH, PYTHON
 from executor.sandbox import workspace
 from executor.v1 import executor_pb2 as pb
 
+from .program import Program, Toolchains
 from .writing import Input, opening
 
 MOST_MESSAGE_BYTES = 64 << 20
@@ -35,6 +37,7 @@ class Job:
     response_bytes: int
     request_id: str
     fingerprint: bytes  # of what a repeat of the request_id must repeat too
+    program: Program | None  # for a language that has a file
 
     @property
     def size(self) -> int:
@@ -45,9 +48,10 @@ class Job:
         return min(self.limits.output_bytes, self.response_bytes)
 
     def order(self, *, is_last: bool) -> Run:
+        code = "" if self.runner == "script" else self.code  # which is among the files
         return Run(
             self.runner,
-            "" if self.runner == "script" else self.code,  # which is among the files
+            self.program.recipe(self.limits, self.program.language.run) if self.program else code,
             "\0".join(f"{name}={value}" for name, value in self.env.items()),
             self.text_bytes,
             display_bytes=self.response_bytes,
@@ -56,16 +60,14 @@ class Job:
         )
 
     def without_content(self) -> "Job":
-        return dataclasses.replace(self, code="", env={}, inputs=[])
+        return dataclasses.replace(self, code="", env={}, inputs=[], program=None)
 
 
-def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str]) -> Job:
-    code = request.code.encode()
-    if len(code) > _MOST_CODE_BYTES:
-        raise bad_request("code", f"is {len(code)} bytes long, and the most is 1 MiB")
-    language = request.language.lower() or "python"
-    if language not in ("python", "bash"):
-        raise bad_request("language", f"must be python or bash, not {quoted(request.language)}")
+def check(
+    request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str], toolchains: Toolchains
+) -> Job:
+    code = check_code("code", request.code)
+    language, program = toolchains.find(request.language), None
     if request.mode not in (pb.MODE_UNSPECIFIED, pb.MODE_CELL, pb.MODE_SCRIPT):
         raise bad_request("mode", f"{request.mode} is unknown")
     runner = "script" if request.mode == pb.MODE_SCRIPT else "cell"
@@ -79,9 +81,13 @@ def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str
     if response_bytes < _LEAST_RESPONSE_BYTES:
         raise bad_request("max_response_bytes", f"must be at least {_LEAST_RESPONSE_BYTES}")
 
-    inputs = _check_files(request) if request.files else {}
-    if language == "bash":
+    inputs = check_files(request.files) if request.files else {}
+    if language is BASH:
         runner = "bash " + runner
+    elif language is not PYTHON:
+        session = limits if request.session_id else None
+        compile_limits = toolchains.compile_limits(request.compile_limits, session)
+        runner, program = "program", Program(language, request.code, compile_limits)
     elif runner == "script":
         if SCRIPT_NAME in inputs:
             raise bad_request("files", f"holds {SCRIPT_NAME}, which is the code in MODE_SCRIPT")
@@ -99,16 +105,25 @@ def check(request: pb.ExecuteRequest, limits: pb.Limits, base_env: dict[str, str
         limits,
         min(response_bytes, MOST_MESSAGE_BYTES),
         request.request_id,
-        _fingerprint(runner, code, env, inputs) if request.request_id else b"",
+        _fingerprint(language.name, code, env, inputs) if request.request_id else b"",
+        program,
     )
 
 
-def _fingerprint(runner: str, code: bytes, env: dict[str, str], inputs: dict[str, Input]) -> bytes:
+def _fingerprint(
+    language: str, code: bytes, env: dict[str, str], inputs: dict[str, Input]
+) -> bytes:
     sizes = {path: len(each.content) for path, each in inputs.items()}
-    digest = hashlib.sha256(repr((runner, sorted(env.items()), sizes)).encode() + code)
+    digest = hashlib.sha256(repr((language, sorted(env.items()), sizes)).encode() + code)
     for each in inputs.values():
         digest.update(each.content)
     return digest.digest()[:4]
+
+
+def check_code(field: str, text: str) -> bytes:
+    if len(code := text.encode()) > _MOST_CODE_BYTES:
+        raise bad_request(field, f"is {len(code)} bytes long, and the most is 1 MiB")
+    return code
 
 
 def check_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -134,14 +149,14 @@ def no_room(size: int, room: int) -> Refusal:
     return Refusal(Reason.WORKSPACE_FULL, message)
 
 
-def _check_files(request: pb.ExecuteRequest) -> dict[str, Input]:
-    if len(request.files) > _MOST_FILES:
-        raise bad_request("files", f"holds {len(request.files)}, and the most is {_MOST_FILES}")
+def check_files(given: Sequence[pb.File], field: str = "files") -> dict[str, Input]:
+    if len(given) > _MOST_FILES:
+        raise bad_request(field, f"holds {len(given)}, and the most is {_MOST_FILES}")
     files: dict[str, Input] = {}
-    for index, file in enumerate(request.files):
-        path = check_path(f"files[{index}].path", as_typed(file.path))
+    for index, file in enumerate(given):
+        path = check_path(f"{field}[{index}].path", as_typed(file.path))
         if path in files:
-            raise bad_request(f"files[{index}].path", f"{quoted(file.path)} is given twice")
+            raise bad_request(f"{field}[{index}].path", f"{quoted(file.path)} is given twice")
         files[path] = Input(opening(path, file), file.content)
     # Found only as they are put in place, this would leave some of them written.
     for index, path in enumerate(files):
@@ -149,5 +164,5 @@ def _check_files(request: pb.ExecuteRequest) -> dict[str, Input]:
         while folder := folder.rpartition("/")[0]:
             if folder in files:
                 problem = f"{quoted(path)} lies in {quoted(folder)}, which is given as a file"
-                raise bad_request(f"files[{index}].path", problem)
+                raise bad_request(f"{field}[{index}].path", problem)
     return files

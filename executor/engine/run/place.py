@@ -9,6 +9,7 @@ from executor.engine.report.changes import Changes
 from executor.engine.scheduler import Scheduler
 from executor.sandbox import templates
 from executor.sandbox.sandbox import Sandbox
+from executor.v1 import executor_pb2 as pb
 
 from .background import Background
 from .job import Job
@@ -66,11 +67,11 @@ class Alone:
         pass
 
     @contextlib.asynccontextmanager
-    async def lend(self, tenant: str) -> AsyncIterator[Lease]:
+    async def lend(self, tenant: str, limits: pb.Limits | None = None) -> AsyncIterator[Lease]:
         job = self._job
         python, cell = job.runner in ("cell", "script"), job.runner == "cell"
         template = templates.guess(job.code, python=python, cell=cell)
-        sandbox = await self._scheduler.take_sandbox(tenant, template, job.limits)
+        sandbox = await self._scheduler.take_sandbox(tenant, template, limits or job.limits)
         try:
             yield Lease(sandbox, Changes(sandbox))
         finally:

@@ -38,7 +38,7 @@ def unmet(order: Run) -> dict[str, str]:
 
 
 def is_needed(order: Run) -> bool:
-    if order.is_last and order.runner not in ("cell", "script"):
+    if order.is_last and order.runner not in ("cell", "script", "cases"):
         return False
     if order.env and unmet(order):
         return True

@@ -15,7 +15,8 @@ from typing import NoReturn
 
 from ..protocol import frames, places
 from ..protocol.messages import Checkpoint, Chunk, Claim, Commit, Done, OpenFile, Run, Warm
-from ..runners import bash
+from ..runners import bash, program
+from ..runners.grading import cases
 from ..runners.python import cell, ending, failure, script
 from . import channel, checkpoint, environment, preload, restart
 from .inbox import Inbox
@@ -31,6 +32,10 @@ _RUNNERS: dict[str, Callable[[str], int]] = {
     "script": script.run,
     "bash cell": lambda code: bash.run(cell.unwrap(code).replace("\r\n", "\n")),
     "bash script": bash.run,
+    "build": program.build,
+    "program": program.run,
+    "cases": cases.serve_program,
+    "tests": cases.serve_tests,
 }
 
 

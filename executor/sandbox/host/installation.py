@@ -1,8 +1,10 @@
 """The Python environment that code runs in, and the parts of the host that the jail can see."""
 
+import glob
 import json
 import os
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,8 +19,6 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 _ETC = (
     *("alternatives", "fonts", "ld.so.cache", "mime.types", "os-release"),
     *("protocols", "services", "ssl/certs"),
-    # Not the whole folders: JMX's passwords and R's site files lie there too.
-    *("java-*/security", "java-*/logging.properties", "R/Renviron", "R/ldpaths"),
 )
 # Not the whole prefix, which may be a project's folder or hold a pip.conf with a password.
 _IN_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg")
@@ -71,8 +71,11 @@ class Environment:
         return self.shows(Path(unquote(urlsplit(origin["url"]).path)))
 
 
-def inspect(python: Path, extra_mounts: list[str]) -> Environment:
-    """`python` is an interpreter or a virtual environment. Each extra is SOURCE[:TARGET]."""
+def inspect(python: Path, extra_mounts: list[str], patterns: Iterable[str] = ()) -> Environment:
+    """`python` is an interpreter or a virtual environment. Each extra is SOURCE[:TARGET].
+
+    `patterns` name what other languages need of the host, if it is there.
+    """
     if python.is_dir():
         python /= "bin/python"
     try:
@@ -95,6 +98,7 @@ def inspect(python: Path, extra_mounts: list[str]) -> Environment:
     ]
     prefixes += map(os.path.realpath, list(prefixes))
     wanted = [str(path) for pattern in _ETC for path in sorted(Path("/etc").glob(pattern))]
+    wanted += [path for pattern in patterns for path in sorted(glob.glob(pattern))]
     for prefix in prefixes:
         is_conda = os.path.isdir(os.path.join(prefix, "conda-meta"))
         wanted += [os.path.join(prefix, part) for part in _IN_PREFIX + _IN_CONDA * is_conda]

@@ -10,6 +10,7 @@ import signal
 import sys
 import types
 from collections.abc import Generator
+from typing import Any
 
 from ...protocol import places
 from . import cell
@@ -23,7 +24,13 @@ _set_handler = ctypes.CDLL(None).signal
 
 
 def run(_: str) -> int:
-    """The server has put the code into the workspace."""
+    loaded = load()
+    _set_handler(int(signal.SIGURG), _last_flush())
+    return execute(*loaded)
+
+
+def load() -> tuple[types.CodeType, dict[str, Any]]:
+    """The code, which the server has put into the workspace, and its globals."""
     cell.remove_shell()
     main = types.ModuleType("__main__")
     vars(main).update(
@@ -40,9 +47,12 @@ def run(_: str) -> int:
     # The request held text, so a coding line must not have it decoded a second time.
     with open(_PATH, "rb") as file:
         program = compile(file.read().decode("utf-8-sig"), _PATH, "exec", dont_inherit=True)
-    _set_handler(int(signal.SIGURG), _last_flush())
+    return program, vars(main)
+
+
+def execute(program: types.CodeType, namespace: dict[str, Any]) -> int:
     _discount_frames(eval(_least_limit.__code__) - _LEAST_LIMIT)  # as deep as the program
-    exec(program, vars(main))
+    exec(program, namespace)
     return 0
 
 
