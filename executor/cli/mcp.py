@@ -16,6 +16,7 @@ from executor.access.address import Address
 from executor.access.gate import Gate
 from executor.access.tokens import Tokens
 from executor.cli.connection import Connection, Failure, connection_options
+from executor.cli.options import session_option
 from executor.client import AsyncClient
 
 
@@ -55,6 +56,7 @@ from executor.client import AsyncClient
     show_envvar=True,
     help="With no tokens, answer to anyone who can connect, not only to this user and root.",
 )
+@session_option
 @connection_options
 def command(
     *,
@@ -64,11 +66,20 @@ def command(
     folder: Path | None,
     tokens_file: Path | None,
     allow_unauthenticated: bool,
+    session_id: str | None,
 ) -> None:
-    """Serve MCP, on a private server unless --address names one."""
+    """Serve MCP, on a private server unless --address or a session is named.
+
+    A named session is left open.
+    """
     _check_extra()
     if http and folder:
         raise click.UsageError("--folder is for stdio: over HTTP every caller would share it")
+    if http and session_id:
+        raise click.UsageError(
+            "--session-file and EXECUTOR_SESSION are for stdio: over HTTP every caller would "
+            "share the session"
+        )
     try:
         address = Address.parse(http) if http else None
     except ValueError as error:
@@ -85,8 +96,8 @@ def command(
         # The SDK's read of stdin cannot be cancelled, so Ctrl-C would hang. Let it end the process:
         # a private server follows, and a named server's session expires.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        async with _client(connection) as client:
-            await serve_stdio(client, options)
+        async with _client(connection, session_id) as client:
+            await serve_stdio(client, options, session_id)
 
     async def over_http(wanted: Address) -> None:
         # uvicorn stops on SIGTERM and raises it again. Take it as Ctrl-C, which cleans up.
@@ -140,7 +151,9 @@ def _tokens(address: Address, file: Path | None, allow_unauthenticated: bool) ->
     return tokens
 
 
-def _client(connection: Connection) -> AbstractAsyncContextManager[AsyncClient]:
-    if connection.address:
+def _client(
+    connection: Connection, session_id: str | None = None
+) -> AbstractAsyncContextManager[AsyncClient]:
+    if connection.address or session_id:
         return AsyncClient(connection.address, token=connection.token, tls=connection.tls)
     return AsyncClient.local()

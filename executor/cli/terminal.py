@@ -56,10 +56,14 @@ def show(events: Iterable[Event], *, script: bool = False, end_line: bool = Fals
     elif event.truncated and all(file.content is not None for file in event.files):
         streams.end_line()
         note("some output was left out to stay within a limit (--max-output)")
-    if end_line or event.state_lost or event.files or event.displays:
+    if end_line or event.state_lost or event.rolled_back or event.files or event.displays:
         streams.end_line()
     if event.state_lost:
         note("the interpreter was replaced: variables are gone, files are still there")
+    elif event.rolled_back and event.status in _ENDINGS:
+        note("variables are back as they were before this code, and files are as it left them")
+    elif event.rolled_back:
+        note("the session went back to an earlier state: its latest changes may be gone")
     return event
 
 

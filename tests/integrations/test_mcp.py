@@ -296,3 +296,20 @@ def test_unsafe_settings_are_refused(flags, cause):
     ended = subprocess.run(["executor", "mcp", *flags], capture_output=True, text=True, timeout=60)
     assert ended.returncode == 2
     assert cause in ended.stderr
+
+
+async def test_a_named_session_is_taken_up_and_left_open(session):
+    session.run("x = 6")
+    command = stdio()
+    command.env = THIS_TREE | {"EXECUTOR_SESSION": session.id}
+    async with Client(command) as mcp:
+        assert await text(mcp, code="x *= 7; x") == "42\n"
+    assert session.run("x").result == "42"
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 125), (["--http", "127.0.0.1:0"], 2)])
+def test_a_session_that_cannot_be_used_is_refused_at_the_start(flags, code, monkeypatch):
+    monkeypatch.setenv("EXECUTOR_SESSION", "unknown")
+    ended = subprocess.run(["executor", "mcp", *flags], input="", capture_output=True, text=True)
+    assert ended.returncode == code
+    assert "session" in ended.stderr
