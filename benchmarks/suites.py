@@ -14,6 +14,7 @@ from executor import Client, Limits, Session
 from tests.support import Server, start_server
 
 from . import peers, timing, workloads
+from .scripts import scripts
 from .timing import Row
 
 _NSJAIL = "a new nsjail"
@@ -142,4 +143,6 @@ def _another_server() -> Iterator[Client]:
         yield client
 
 
-ALL = {suite.__name__: suite for suite in (latency, sustained, sessions, neighbour, scaling)}
+ALL = {
+    suite.__name__: suite for suite in (latency, sustained, sessions, neighbour, scaling, scripts)
+}
