@@ -10,22 +10,20 @@ import ssl
 import psutil
 import pytest
 
-from executor.engine.refusal import Refusal
-from executor.server.http.room import Room
 from tests.protocols.web import connect, new_session, run, url_of, with_constants
 from tests.server.callers import ALICE, BOB, HTTP, TOKENS, Authority, address_of, post
 from tests.support import MIB, PATIENCE, start_server, wait_until
 
-# A quarter of them are for connections.
+# A fifth of them are for connections.
 FEW_DESCRIPTORS = ["prlimit", "--nofile=1024"]
 
 
 @pytest.fixture(scope="module")
 def impatient():
     prefix = with_constants(
-        http__listener__FIRST_REQUEST_SECONDS=2 * PATIENCE,
-        http__listener__NEXT_REQUEST_SECONDS=2 * PATIENCE,
-        http__exchange__STALL_SECONDS=2 * PATIENCE,
+        server__http__listener__FIRST_REQUEST_SECONDS=2 * PATIENCE,
+        server__http__listener__NEXT_REQUEST_SECONDS=2 * PATIENCE,
+        server__http__exchange__STALL_SECONDS=2 * PATIENCE,
     )
     with start_server(*HTTP, env=TOKENS, prefix=prefix) as started:
         yield started
@@ -98,21 +96,13 @@ def test_no_tenant_holds_every_connection(cramped, dial):
     assert post(cramped, {"code": "6 * 7"}, token=BOB).json["result"] == "42"
 
 
-def test_a_tenant_gets_most_of_what_the_others_leave():
-    room = Room(16, "things")
-    with contextlib.ExitStack() as held:
-        room.take("a", 12, held)
-        with pytest.raises(Refusal, match="no room for more things"):
-            room.take("a", 1, held)
-        assert room.fits("b", 3) and not room.fits("b", 4)
-    assert room.fits("b", 12)
-
-
-def test_bodies_wait_for_room_that_others_do_not_need(web_server, dial):
-    stalled = [dial(web_server, request("POST /v1/execute", size=64 * MIB)) for _ in range(3)]
+def test_large_bodies_wait_for_room_and_others_do_not(web_server, dial):
+    stalled = [
+        dial(web_server, request("POST /v1/execute", size=size * MIB)) for size in (64, 64, 12)
+    ]
+    assert post(web_server, {}, token=ALICE).status == 200
+    waiting = dial(web_server, request("POST /v1/execute", b"{}".ljust(300_000)))
     assert post(web_server, b"{}".ljust(8 * MIB), token=BOB).status == 200
-    waiting = dial(web_server, request("POST /v1/execute", b"{}"))
-    assert post(web_server, {}, token=BOB).status == 200
     assert not select.select([waiting], [], [], 0)[0]
     stalled[0].close()
     assert waiting.recv(12) == b"HTTP/1.1 200"

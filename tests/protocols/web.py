@@ -40,10 +40,10 @@ def failure(response):
 
 
 def with_constants(**values):
-    """A prefix for `start_server` that shortens waits: `http__exchange__STALL_SECONDS=1`."""
+    """A prefix for `start_server` that sets constants: `server__http__exchange__STALL_SECONDS`."""
     lines = ["import runpy, sys"]
     for name, value in values.items():
-        module, _, constant = f"executor.server.{name.replace('__', '.')}".rpartition(".")
+        module, _, constant = f"executor.{name.replace('__', '.')}".rpartition(".")
         lines += [f"import {module} as m", f"assert m.{constant}", f"m.{constant} = {value!r}"]
     lines += ["del sys.argv[:sys.argv.index('executor')]"]
     lines += ["runpy.run_module('executor', run_name='__main__')"]

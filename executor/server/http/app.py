@@ -17,8 +17,8 @@ from executor.server.access import Access
 
 from . import dify, e2b, fusion
 from .api import links, openapi, rpcs
-from .exchange import Exchange, Gone
-from .room import Rooms
+from .exchange import JSON, Exchange, Gone
+from .room import Room
 from .route import FAILURES, Failure, Route
 
 _log = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ def make(
         *dify.ROUTES,
         *e2b.ROUTES,
     ]
-    return _App(service, access, address, routes, Rooms(most_connections))
+    return _App(service, access, address, routes, Room(most_connections))
 
 
 class _App:
     def __init__(
-        self, service: Service, access: Access, address: Address, routes: list[Route], rooms: Rooms
+        self, service: Service, access: Access, address: Address, routes: list[Route], room: Room
     ) -> None:
         self._service, self._access, self._address = service, access, address
         # A file's name may hold a newline.
@@ -59,12 +59,12 @@ class _App:
             (re.compile(compile_path(route.path)[0].pattern.removesuffix("$"), re.DOTALL), route)
             for route in routes
         ]
-        self._rooms = rooms
+        self._room = room
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         route = self._find(request)
-        exchange = Exchange(request, send, self._service, self._rooms)
+        exchange = Exchange(request, send, self._service, self._room)
         with contextlib.suppress(Gone):
             async with exchange.lasting():
                 await self._answer(route, exchange)
@@ -74,8 +74,11 @@ class _App:
             caller = self._let_in(route, exchange.request)
             if not route.open:
                 exchange.admit(caller)
-            await route.handle(exchange)
-            return
+            if not route.padded:
+                return await route.handle(exchange)
+            exchange.prepare_stream(JSON)
+            async with exchange.heartbeat(b" "):
+                return await route.handle(exchange)
         except FAILURES as error:
             failure = Failure.of(error)
         except Gone:
@@ -83,7 +86,7 @@ class _App:
         except Exception:
             _log.exception("an HTTP request failed")
             failure = Failure(500, "the server failed: its log says why", "")
-        if exchange.started and not route.fails_in_body:
+        if exchange.started and not route.padded:
             exchange.break_off()
         status, body = route.wording(failure)
         await exchange.reply(body, status, failure.headers)
@@ -112,14 +115,14 @@ class _App:
 
     def _let_in(self, route: Route, request: Request) -> Caller:
         headers, transport = request.headers, request.scope["state"]["connection"].transport
-        bare = "content-type" not in headers and headers.get("content-length", "0") == "0"
+        has_body = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         try:
             tenant = admit(
                 self._access.gate,
                 self._address,
                 request.scope,
                 is_open=route.open,
-                needs_json=not (route.raw or bare),
+                needs_json=not route.raw and (has_body or "content-type" in headers),
                 certificate=lambda: transport.get_extra_info("peercert") or {},
             )
         except Denied as denied:

@@ -63,4 +63,4 @@ def _wording(failure: Failure) -> tuple[int, Any]:
     return status, {"code": -failure.status, "message": failure.message, "data": None}
 
 
-ROUTES = [Route("POST", "/v1/sandbox/run", _run, _wording, fails_in_body=True)]
+ROUTES = [Route("POST", "/v1/sandbox/run", _run, _wording, padded=True)]

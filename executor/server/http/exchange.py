@@ -4,35 +4,34 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 from starlette.requests import Request
 
 from executor.access.web import Message, Send
 from executor.engine.refusal import bad_request
-from executor.engine.report.changes import off_loop_if
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.engine.service import STALL_SECONDS, Caller, Service
 from executor.v1 import executor_pb2 as pb
 
 from . import jsons
 from .listener import Connection
-from .room import Rooms
+from .room import LARGE_BYTES, Room
 from .route import Failure
 
 JSON = "application/json"
 HEARTBEAT_SECONDS = 5.0
 # A body that stays slower than this, in bytes a second, counts as stalled.
 _LEAST_RATE = 1024
-LARGE_BYTES = 256 << 10
 _WRITE_BYTES = 64 << 10
 # What a file on its way holds of the server's memory.
-TRANSFER_BYTES = 2 << 20
+TRANSFER_BYTES = 1 << 20
 # Asks nginx to pass each piece on as it comes.
 UNBUFFERED = {"x-accel-buffering": "no"}
 # A browser must neither show nor keep what it is sent.
 _HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+_T = TypeVar("_T")
 
 
 class Gone(Exception):
@@ -42,11 +41,11 @@ class Gone(Exception):
 class Exchange:
     caller: Caller  # from `admit` on
 
-    def __init__(self, request: Request, send: Send, service: Service, rooms: Rooms) -> None:
+    def __init__(self, request: Request, send: Send, service: Service, room: Room) -> None:
         self.request, self.service = request, service
         self.started = False
         self._connection: Connection = request.scope["state"]["connection"]
-        self._send, self._rooms = send, rooms
+        self._send, self._room = send, room
         self._held = contextlib.ExitStack()
         self._presence = asyncio.timeout(None)
         self._head: Message = {}
@@ -66,7 +65,7 @@ class Exchange:
     def admit(self, caller: Caller) -> None:
         if self._connection.closed:
             self.break_off()
-        self._rooms.requests.take(caller.tenant, 1, self._held)
+        self._room.take_request(caller.tenant, self._held)
         self.caller = self._held.enter_context(caller)
         self._held.enter_context(self._connection.busy(lambda: self._presence.reschedule(0)))
 
@@ -87,13 +86,7 @@ class Exchange:
 
     async def make_room(self, size: int) -> None:
         """Waits until the server can hold `size` more bytes for this request."""
-        rooms, tenant = self._rooms, self.caller.tenant
-        if not rooms.bytes.fits(tenant, size):
-            with contextlib.ExitStack() as waiting, contextlib.suppress(TimeoutError):
-                rooms.waiting.take(tenant, 1, waiting)
-                async with asyncio.timeout(STALL_SECONDS):
-                    await rooms.bytes.wait(tenant, size)
-        rooms.bytes.take(tenant, size, self._held)
+        await self._room.wait_for_bytes(self.caller.tenant, size, self._held)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         if self.request.headers.get("content-encoding", "identity") != "identity":
@@ -126,16 +119,24 @@ class Exchange:
             if len(body) > MOST_MESSAGE_BYTES:
                 raise too_large
             if len(body) > room:  # with no wait, or such bodies could all wait for each other
-                self._rooms.bytes.take(self.caller.tenant, len(body) - room, self._held)
+                self._room.take_bytes(self.caller.tenant, len(body) - room, self._held)
                 room = len(body)
         return body
 
     async def json(self) -> dict[str, Any]:
         """No body is an empty object."""
-        return await self.parse(await self.body() or b"{}")
+        return await self.parse(jsons.load, await self.body() or b"{}")
 
-    async def parse(self, body: bytes | bytearray) -> dict[str, Any]:
-        return await off_loop_if(len(body) > LARGE_BYTES, lambda: jsons.load(body))
+    async def parse(self, parser: Callable[[bytes | bytearray], _T], body: bytes | bytearray) -> _T:
+        if len(body) <= LARGE_BYTES:
+            return parser(body)
+        async with self._room.large_parse:
+            parsing = asyncio.ensure_future(asyncio.to_thread(parser, body))
+            try:
+                return await asyncio.shield(parsing)
+            finally:
+                # A thread cannot be cancelled, so its room stays taken if the caller leaves.
+                await asyncio.gather(parsing, return_exceptions=True)
 
     # The response.
 

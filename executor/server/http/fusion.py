@@ -136,6 +136,6 @@ async def _ping(exchange: Exchange) -> None:
 
 
 ROUTES = [
-    Route("POST", "/run_code", _run_code, _wording, fails_in_body=True),
+    Route("POST", "/run_code", _run_code, _wording, padded=True),
     Route("GET", "/v1/ping", _ping, _wording, open=True),
 ]

@@ -10,7 +10,7 @@ from executor.engine.refusal import Refusal
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.v1 import executor_pb2 as pb
 
-from .exchange import JSON, Exchange
+from .exchange import Exchange
 
 _QUEUE_SECONDS = 3600
 _MOST_LOSSES = 2
@@ -19,25 +19,20 @@ _MOST_LOSSES = 2
 async def run(
     exchange: Exchange, request: pb.ExecuteRequest, most: pb.Limits
 ) -> pb.ExecuteResponse:
-    """Waits where our own clients would retry. The reply may have begun by the time it returns.
-
-    White space ahead of the reply's JSON keeps the client's read timeout from running out.
-    """
+    """Waits and tries again, where our own clients would."""
     request.mode, request.max_response_bytes = pb.MODE_SCRIPT, MOST_MESSAGE_BYTES
     request.limits.output_bytes = most.output_bytes
-    exchange.prepare_stream(JSON)
     deadline, pause, losses = time.monotonic() + _QUEUE_SECONDS, 0.05, 0
-    async with exchange.heartbeat(b" "):
-        while True:
-            try:
-                response = await exchange.service.call("Execute", request, exchange.caller)
-                return cast(pb.ExecuteResponse, response)
-            except Refusal as refusal:
-                # With no session, a program that was lost has left nothing behind.
-                losses += (lost := refusal.reason is Reason.SANDBOX_LOST)
-                again = refusal.reason is Reason.SERVER_BUSY or (lost and losses <= _MOST_LOSSES)
-                if not again or time.monotonic() > deadline:
-                    raise
-            exchange.caller.until_answered.close()  # gives up that attempt's place in the queue
-            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-            pause = min(2 * pause, 1)
+    while True:
+        try:
+            response = await exchange.service.call("Execute", request, exchange.caller)
+            return cast(pb.ExecuteResponse, response)
+        except Refusal as refusal:
+            # With no session, a program that was lost has left nothing behind.
+            losses += (lost := refusal.reason is Reason.SANDBOX_LOST)
+            again = refusal.reason is Reason.SERVER_BUSY or (lost and losses <= _MOST_LOSSES)
+            if not again or time.monotonic() > deadline:
+                raise
+        exchange.caller.until_answered.close()  # gives up that attempt's place in the queue
+        await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+        pause = min(2 * pause, 1)

@@ -1,48 +1,51 @@
 """Bounds what requests hold together, so that no tenant can take it all."""
 
 import asyncio
-import collections
 import contextlib
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal
+from executor.engine.service import STALL_SECONDS
+from executor.engine.sharing.shares import Shares
+
+LARGE_BYTES = 256 << 10
 
 
 class Room:
-    """A tenant may have three quarters of what the others leave."""
+    """Each method holds what it takes `until` that stack is closed."""
 
-    def __init__(self, most: int, what: str) -> None:
-        self._most, self._what = most, what
-        self._held: collections.Counter[str] = collections.Counter()
-        self._total = 0
-        self._freed = asyncio.Event()
-
-    def fits(self, tenant: str, size: int) -> bool:
-        own = self._held[tenant]
-        return 4 * (own + size) <= 3 * (self._most - self._total + own)
-
-    def take(self, tenant: str, size: int, until: contextlib.ExitStack) -> None:
-        if not self.fits(tenant, size):
-            raise Refusal(Reason.SERVER_BUSY, f"the server has no room for more {self._what}")
-        self._add(tenant, size)
-        until.callback(self._add, tenant, -size)
-
-    async def wait(self, tenant: str, size: int) -> None:
-        while not self.fits(tenant, size):
-            self._freed.clear()
-            await self._freed.wait()
-
-    def _add(self, tenant: str, size: int) -> None:
-        self._held[tenant] += size
-        self._total += size
-        if size < 0:
-            self._freed.set()
-
-
-class Rooms:
     def __init__(self, connections: int) -> None:
-        # Fewer than the connections, so that there is always an idle one to give way.
-        self.requests = Room(connections - 8, "requests")
-        self.bytes = Room(256 << 20, "bodies")
+        # At its fullest still fewer than the connections, so that an idle one can give way.
+        self._requests = Shares(connections * 5 // 8)
+        self._bytes = Shares(160 << 20, large=LARGE_BYTES)
         # One that waits for bytes has had up to 320 KiB of its body read ahead.
-        self.waiting = Room(384, "waiting bodies")
+        self._waiting = Shares(256)
+        # Parsing takes several times a body's size, and gains nothing from a second thread.
+        self.large_parse = asyncio.Lock()
+
+    def take_request(self, tenant: str, until: contextlib.ExitStack) -> None:
+        _take(self._requests, tenant, 1, until, "requests")
+
+    def take_bytes(self, tenant: str, size: int, until: contextlib.ExitStack) -> None:
+        _take(self._bytes, tenant, size, until, "bodies")
+
+    async def wait_for_bytes(self, tenant: str, size: int, until: contextlib.ExitStack) -> None:
+        if not self._bytes.try_take(tenant, size):
+            with contextlib.ExitStack() as waiting:
+                _take(self._waiting, tenant, 1, waiting, "bodies")
+                try:
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await self._bytes.take(tenant, size)
+                except TimeoutError:
+                    raise _full("bodies") from None
+        until.callback(self._bytes.give_back, tenant, size)
+
+
+def _take(shares: Shares, tenant: str, amount: int, until: contextlib.ExitStack, what: str) -> None:
+    if not shares.try_take(tenant, amount):
+        raise _full(what)
+    until.callback(shares.give_back, tenant, amount)
+
+
+def _full(what: str) -> Refusal:
+    return Refusal(Reason.SERVER_BUSY, f"the server has no room for more {what}")

@@ -53,5 +53,6 @@ class Route:
     open: bool = False
     # Its body need not be JSON.
     raw: bool = False
-    # Its heartbeat is white space, which an error's JSON can follow.
-    fails_in_body: bool = False
+    # Its client gives up on a silent server. So while it waits, the reply begins with white space,
+    # and an error after that has only its JSON.
+    padded: bool = False

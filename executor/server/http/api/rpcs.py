@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-from executor.engine.report.changes import off_loop_if
 from executor.v1 import executor_pb2 as pb
 
 from .. import jsons, transfers
-from ..exchange import LARGE_BYTES, TRANSFER_BYTES, Exchange
+from ..exchange import TRANSFER_BYTES, Exchange
 from ..route import FAILURES, Failure, Route, own_wording
 from . import messages
 from .table import ROWS, Row
@@ -37,11 +36,11 @@ async def _read(row: Row, exchange: Exchange) -> Any:
     if not body and "code" not in row.request.fields_by_name:
         body += b"{}"
 
-    def parse() -> Any:
-        message = messages.parse(row.request, jsons.load(body), from_path)
+    def parse(content: bytes | bytearray) -> Any:
+        message = messages.parse(row.request, jsons.load(content), from_path)
         return getattr(pb, row.rpc.input_type.name)(request=message) if row.wraps else message
 
-    return await off_loop_if(len(body) > LARGE_BYTES, parse)
+    return await exchange.parse(parse, body)
 
 
 async def _send_events(exchange: Exchange, rpc: str, request: Any) -> None:

@@ -30,8 +30,8 @@ _PLACES = {
     "DownloadFile": f"GET {_SESSION}/files/{{path:path}}",
     "GetServerInfo": "GET /v1/info",
 }
-# Of an upload, which has its file for a body.
-_FROM_THE_BODY = ("chunk", "size_bytes", "last")
+# Of an upload, which has all of its file for a body.
+_FROM_THE_BODY = ("chunk", "size_bytes", "last", "upload_id", "offset")
 
 
 @dataclass(frozen=True)

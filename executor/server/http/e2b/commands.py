@@ -49,7 +49,7 @@ async def _start(exchange: Exchange) -> None:
     body = await exchange.body()
     if len(body) < _HEADER.size or _HEADER.unpack_from(body) != (0, len(body) - _HEADER.size):
         raise bad_request("the body", "must be one Connect message in JSON, not compressed")
-    asked = jsons.validate(_Start, await exchange.parse(body[_HEADER.size :]))
+    asked = jsons.validate(_Start, await exchange.parse(jsons.load, body[_HEADER.size :]))
     if asked.stdin or asked.pty is not None:
         raise not_served("a terminal, or a command's open stdin,")
     # It stands for the call, on any replica. As theirs, a command outlives its connection.
