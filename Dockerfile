@@ -8,7 +8,7 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates libseccomp2 python3 python3-venv \
         bzip2 file jq nodejs procps tzdata unzip xz-utils zip \
-        fonts-liberation fonts-symbola fonts-tlwg-loma-otf \
+        fonts-liberation fonts-symbola fonts-tlwg-loma-ttf \
         fonts-lohit-beng-bengali fonts-lohit-deva fonts-lohit-gujr fonts-lohit-guru \
         fonts-lohit-knda fonts-lohit-mlym fonts-lohit-orya fonts-lohit-taml fonts-lohit-telu \
     && rm -rf /var/lib/apt/lists/* \

@@ -20,7 +20,8 @@ from .refusal import Refusal
 from .service import Caller
 
 # Of the server's own memory, for requests that have been let in and for responses.
-_REQUEST_BYTES = _RESPONSE_BYTES = 256 << 20
+# Each lets one of the largest through, and a second for another tenant.
+_REQUEST_BYTES, _RESPONSE_BYTES = 256 << 20, 304 << 20
 _LARGE_BYTES = 4 << 20
 # What a waiting call costs beside its content, which is held as a message and as a job.
 _CALL_BYTES, _REQUEST_COPIES = 32 << 10, 2

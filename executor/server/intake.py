@@ -1,4 +1,7 @@
-"""Bounds the memory of messages on their way in, whose size is known only once they are whole."""
+"""Bounds the memory of messages on their way in, whose size is known only once they are whole.
+
+Only a few are read at once while bytes pour in. Any number may trickle, until memory is short.
+"""
 
 import asyncio
 import collections
@@ -12,7 +15,8 @@ from google.protobuf.descriptor import Descriptor
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, bad_request
-from executor.engine.service import STALL_SECONDS
+from executor.engine.service import STALL_SECONDS, Caller
+from executor.engine.sharing.shares import Shares
 from executor.sandbox import processes
 
 # Past this much more than it began with, the server reads few large messages at a time.
@@ -20,6 +24,7 @@ _GROWTH_BYTES = 320 << 20
 _SESSION_BYTES = 32 << 10
 # A small message has come long before.
 _SLOW_SECONDS = 0.02
+_POURING_READS, _POURING_BYTES = 3, 256 << 10  # the latter in that time
 # An empty entry takes 47 times its size once parsed. No valid request has this many fields.
 _MOST_FIELDS = 250_000
 _libc = ctypes.CDLL(None)
@@ -30,20 +35,25 @@ class Intake:
         self._sessions, self._resident_at_start = sessions, _resident_bytes()
         self._reads: dict[asyncio.Timeout, tuple[str, float]] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None
+        self._places = Shares(_POURING_READS)
+        self._placed: dict[asyncio.Timeout, str] = {}
+        self._resident = 0
 
     @contextlib.asynccontextmanager
-    async def reading(self, tenant: str) -> AsyncIterator[None]:
+    async def reading(self, caller: Caller) -> AsyncIterator[None]:
         """Around the wait for one message. Raises Refusal if it stalls, or has to give way."""
+        await self._places.take(tenant := caller.tenant, line=caller.connection)
         started = time.monotonic()
         if self._timer is None:
             self._plan()
         try:
             async with asyncio.timeout(None) as read:
-                self._reads[read] = tenant, started
+                self._reads[read], self._placed[read] = (tenant, started), tenant
                 try:
                     yield
                 finally:
                     self._reads.pop(read, None)
+                    self._give_up_place(read)
         except TimeoutError:
             if time.monotonic() - started >= STALL_SECONDS:
                 raise bad_request("a message", f"did not come within {STALL_SECONDS} s") from None
@@ -57,17 +67,25 @@ class Intake:
         if not self._reads:
             return
         self._plan()
+        earlier, self._resident = self._resident, _resident_bytes()
+        pouring = self._resident - earlier > _POURING_BYTES
         slow = collections.defaultdict(list)
         for read, (tenant, started) in list(self._reads.items()):
             if now - started >= STALL_SECONDS:
                 self._end(read)
             elif now - started >= _SLOW_SECONDS:
                 slow[tenant].append(read)
+                if not pouring or now - started > 1:
+                    self._give_up_place(read)
         if sum(map(len, slow.values())) > 1 and self._is_short():
             # Of the tenant with most, all but the oldest, so that its requests still get through.
             most = max(reversed(slow.values()), key=len)
             for read in most[1:] or most:
                 self._end(read)
+
+    def _give_up_place(self, read: asyncio.Timeout) -> None:
+        if read in self._placed:
+            self._places.give_back(self._placed.pop(read))
 
     def _end(self, read: asyncio.Timeout) -> None:
         del self._reads[read]
@@ -75,15 +93,17 @@ class Intake:
 
     def _is_short(self) -> bool:
         most = self._resident_at_start + _GROWTH_BYTES + self._sessions() * _SESSION_BYTES
-        with contextlib.suppress(OSError):
-            if _resident_bytes() > most:
-                getattr(_libc, "malloc_trim", int)(0)  # what is free but kept is no shortage
-                return _resident_bytes() > most
-        return False
+        if self._resident > most:
+            getattr(_libc, "malloc_trim", int)(0)  # what is free but kept is no shortage
+            self._resident = _resident_bytes()
+        return self._resident > most
 
 
 def _resident_bytes() -> int:
-    return int(processes.read("/proc/self/statm").split()[1]) * mmap.PAGESIZE
+    try:
+        return int(processes.read("/proc/self/statm").split()[1]) * mmap.PAGESIZE
+    except OSError:  # no descriptor is left
+        return 0
 
 
 def check_fields(data: bytes, kind: Descriptor) -> None:

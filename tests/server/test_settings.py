@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 import pytest
 
+from executor.access.address import Address
 from executor.cli import serve, server_options
 from executor.sandbox.errors import HostError
 from executor.sandbox.host.machine import Machine
@@ -18,10 +19,12 @@ FILE, FOLDER = Path(__file__), Path(__file__).parent
 EXAMPLES = {
     name: example
     for names, example in {
-        "listen http_listen metrics_listen advertise": ("[::1]:8", "[::1]:8"),
+        "listen http_listen metrics_listen advertise": ("[::1]:8", Address("::1", 8)),
+        "replicas": ("[::1]:8", [Address("::1", 8)]),
+        "allow_user": ("ada", ["ada"]),
         "socket_mode": ("660", "660"),
         "tokens_file tls_cert tls_key tls_client_ca python nsjail": (str(FILE), FILE),
-        "replica_secret_file replica_ca": (str(FILE), FILE),
+        "replica_secret_file replica_ca quotas_file": (str(FILE), FILE),
         "replica_server_name": ("executor.test", "executor.test"),
         "jail_configs": (str(FOLDER), FOLDER),
         "languages": (str(FOLDER), FOLDER),

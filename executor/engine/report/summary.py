@@ -151,8 +151,8 @@ def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[
     ):
         notes.append(f"The limit for files is {size_text(job.limits.disk_bytes)}.")
     if outcome.background_killed:
-        limit = size_text(job.limits.memory_bytes)
-        notes.append(f"A process from an earlier call was killed at the memory limit of {limit}.")
+        cause = outcome.shortage or f"the memory limit is {size_text(job.limits.memory_bytes)}"
+        notes.append(f"A process from an earlier call was killed for memory: {cause}.")
     if outcome.lost_now:
         notes.append(_STATE_LOST.format("was", ""))
     elif outcome.lost_before:
@@ -168,8 +168,10 @@ def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -
             return f"Stopped at the CPU time limit of {seconds(limits.cpu_time):g} s."
         case pb.STATUS_MEMORY_LIMIT:
             limit = size_text(limits.memory_bytes)
-            if response.usage.peak_memory_bytes < limits.memory_bytes * 0.9:
-                return f"Stopped below the memory limit of {limit}: the server ran out of memory."
+            # With no cap to blame, it is the kernel that has found all sandboxes too large.
+            if outcome.shortage or response.usage.peak_memory_bytes < limits.memory_bytes * 0.9:
+                cause = outcome.shortage or "the server ran out of memory"
+                return f"Stopped below the memory limit of {limit}: {cause}."
             return f"Stopped at the memory limit of {limit}."
         case pb.STATUS_COMPILE_ERROR:
             return "The code does not compile."

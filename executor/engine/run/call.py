@@ -244,7 +244,8 @@ class Call:
         outcome.broke_protocol = sandbox.interpreter.broke_protocol
         outcome.in_session = self.place.goes_on
         outcome.background_killed = execution.background_killed
-        outcome.shortage = self.shortage = execution.shortage
+        outcome.shortage = execution.shortage
+        self.shortage = execution.shortage if reply.status == pb.STATUS_MEMORY_LIMIT else ""
         outcome.lost_before = sandbox.interpreter.generation != lease.known_generation
         if self.place.goes_on and not sandbox.interpreter.alive:
             outcome.lost_now = not await recovery.roll_back(lease)
@@ -254,7 +255,7 @@ class Call:
 
     async def _report(self, lease: Lease, collector: Collector, execution: Execution) -> None:
         sandbox, outcome = lease.sandbox, collector.outcome
-        large = collector.size > 1 << 18 or is_large(sandbox.workspace)
+        large = collector.size > 1 << 15 or is_large(sandbox.workspace)
         changed, unnamed = await off_loop_if(large, lease.changes.collect)
         outcome.clipped |= unnamed
         size = min(collector.size + sum(each.size for each in changed), self.job.response_bytes)

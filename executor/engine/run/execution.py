@@ -158,7 +158,7 @@ class Execution:
     def _check_meter(self) -> None:
         self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
         if self._was_killed_for_memory():
-            verdict, self.shortage = pb.STATUS_MEMORY_LIMIT, self._sandbox.shortage
+            verdict = pb.STATUS_MEMORY_LIMIT
         elif 0 < seconds(self._limits.cpu_time) <= self.cpu_ns / 1e9:
             verdict = pb.STATUS_CPU_LIMIT
         else:
@@ -168,6 +168,8 @@ class Execution:
 
     def _was_killed_for_memory(self) -> bool:
         earlier, self.memory_kills = self.memory_kills, self._sandbox.memory_kills()
+        if self.memory_kills > earlier:
+            self.shortage = self._sandbox.shortage
         if self._background is None or self.memory_kills == earlier:
             return self.memory_kills > earlier
         worker = processes.stat(self._interpreter.pids[0]) if self._interpreter.alive else None

@@ -11,6 +11,7 @@ import stat
 import sys
 import warnings
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NoReturn
 
 from ..protocol import frames, places
@@ -74,9 +75,10 @@ def adopt_children() -> None:
     _copies.update(_children() - {0})
 
 
-def note_line(line: int) -> None:
+def announce(statement: CodeType) -> None:
     """A kill for memory leaves no traceback, so each statement of a cell announces itself."""
     if _traced:
+        line = next((line for _, _, line in statement.co_lines() if line), 0)
         with contextlib.suppress(OSError):
             os.write(_TRACE_END, b'File "<cell 0>", line %d in <module>\n' % line)
 

@@ -30,7 +30,9 @@ class Connections:
     def authenticate(self, context: Context) -> Caller:
         def certificate_name() -> str:
             known: Any = context.auth_context()
-            return next((name.decode() for key in _NAMES for name in known.get(key, ())), "")
+            return next(
+                (name.decode() for key in _NAMES for name in known.get(key, ()) if name), ""
+            )
 
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         peer = context.peer()

@@ -80,7 +80,7 @@ class Handlers:
         return asyncio.get_running_loop().call_later(seconds, self._connections.cut, caller)
 
     async def _read(self, rpc: MethodDescriptor, context: Context, caller: Caller) -> Any:
-        async with self._intake.reading(caller.tenant):
+        async with self._intake.reading(caller):
             data = await context.read()
         if not isinstance(data, bytes):
             return None
