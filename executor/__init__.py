@@ -29,6 +29,7 @@ __all__ = [
     "ExecutorError",
     "File",
     "FilesNotSavedError",
+    "InstallFailedError",
     "Limits",
     "NotServingError",
     "Output",

@@ -9,6 +9,7 @@ from executor.client.errors import BadRequestError as BadRequestError
 from executor.client.errors import ConnectionFailedError as ConnectionFailedError
 from executor.client.errors import ExecutorError as ExecutorError
 from executor.client.errors import FilesNotSavedError as FilesNotSavedError
+from executor.client.errors import InstallFailedError as InstallFailedError
 from executor.client.errors import NotServingError as NotServingError
 from executor.client.errors import RemoteFileChangedError as RemoteFileChangedError
 from executor.client.errors import RemoteFileNotFoundError as RemoteFileNotFoundError

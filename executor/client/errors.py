@@ -68,6 +68,12 @@ class RemoteFileChangedError(ExecutorError):
     reason = Reason.FILE_CHANGED.name
 
 
+class InstallFailedError(ExecutorError):
+    """The packages could not be installed. The message says why, and nothing ran."""
+
+    reason = Reason.INSTALL_FAILED.name
+
+
 class WorkspaceFullError(ExecutorError):
     """The files do not fit into the workspace."""
 

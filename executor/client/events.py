@@ -43,7 +43,7 @@ class EventReader:
     def read(self, message: pb.ExecuteStreamResponse) -> Iterator[Event]:
         """Yield nothing for a kind of event that only a newer server knows."""
         match kind := message.WhichOneof("event"):
-            case "started":
+            case "started" if not self._seen[kind]:
                 self._seen[kind] += 1
                 yield Started(message.started.id, message.started.created_at.ToDatetime(UTC))
             case "stdout" | "stderr":

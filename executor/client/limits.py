@@ -70,6 +70,10 @@ class ServerInfo:
     max_limits: Limits
     enforcement: str
     """What holds code to its limits: "cgroup_v2", "cgroup_v1", "watchdog" or "unknown"."""
+    installs_packages: bool = False
+    """Whether `packages` and `pip install` have an index."""
+    allowed_hosts: tuple[str, ...] = ()
+    """What `hosts` can ask for."""
 
     @classmethod
     def from_proto(cls, message: pb.GetServerInfoResponse) -> Self:
@@ -81,6 +85,8 @@ class ServerInfo:
             default_limits=Limits.from_proto(message.default_limits),
             max_limits=Limits.from_proto(message.max_limits),
             enforcement=known.name.removeprefix("ENFORCEMENT_").lower() if known else "unknown",
+            installs_packages=message.installs_packages,
+            allowed_hosts=tuple(message.allowed_hosts),
         )
 
 

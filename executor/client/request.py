@@ -1,11 +1,12 @@
 """Turns a call's arguments into the proto's requests, for both clients."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from executor.client.errors import BadRequestError
 from executor.client.files.file import Files, executable_bit, named_sources, opened
+from executor.client.functions.function import Tools
 from executor.client.limits import Limits, duration
 from executor.v1 import executor_pb2 as pb
 
@@ -28,6 +29,14 @@ class RunOptions(TypedDict, total=False):
     """For the compiler, which `limits` does not bind."""
     max_response_bytes: int
     """Displays and file content that would pass this are left out. At most 64 MiB, the default."""
+    tools: Tools | None
+    """Functions that the code can call by name. They run here, on other threads or tasks."""
+    tool_timeout: float | None
+    """Seconds that the code may wait for them in all, apart from its time limit. Default: 600."""
+    packages: Sequence[str] | None
+    """Installed first, from the server's index. A session keeps them."""
+    hosts: Sequence[str] | None
+    """What the code may reach, of what the server allows. `["*"]` is all of that."""
 
 
 def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.ExecuteRequest:
@@ -50,6 +59,9 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
         )
         if compile_limits := options.get("compile_limits"):
             request.compile_limits.CopyFrom(compile_limits.to_proto())
+        ask_for(request, options.get("packages"), options.get("hosts"))
+        if (seconds := options.get("tool_timeout")) is not None:
+            request.tool_timeout.CopyFrom(duration("tool_timeout", seconds))
         room = MAX_MESSAGE_BYTES - len(request.stdin)
         for path, source in named_sources(options.get("files") or {}):
             with opened(source) as file:
@@ -64,6 +76,17 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
             "can carry: upload the files to a session instead"
         )
     return request
+
+
+def ask_for(
+    request: pb.ExecuteRequest | pb.CreateSessionRequest,
+    packages: Sequence[str] | None,
+    hosts: Sequence[str] | None,
+) -> None:
+    for name, texts in (("packages", packages), ("hosts", hosts)):
+        if isinstance(texts, str):  # each of whose letters would be taken for a name
+            raise BadRequestError(f"{name} must be a list of strings, not one string")
+        getattr(request, name).extend(texts or ())
 
 
 def interrupt_request(call: pb.ExecuteRequest) -> pb.InterruptSessionRequest:

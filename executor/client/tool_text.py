@@ -1,7 +1,7 @@
 """What a model reads about the function tool, and how its arguments are read."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,12 @@ def parameters() -> dict[str, Any]:
     }
 
 
-def describe(info: ServerInfo, limits: Limits | None) -> str:
+def describe(
+    info: ServerInfo,
+    limits: Limits | None,
+    packages: Sequence[str] | None = None,
+    hosts: Sequence[str] | None = None,
+) -> str:
     """What the sandbox really has, by the server's own account."""
     chosen = {name: value for name, value in vars(limits or Limits()).items() if value}
     held = vars(info.default_limits) | chosen
@@ -60,11 +65,22 @@ def describe(info: ServerInfo, limits: Limits | None) -> str:
         "returns what it printed, its last expression's value or its traceback. Variables, imports "
         "and files last from call to call. `!command` runs a shell command. Show plots with "
         "matplotlib, and save files in the working directory, /workspace.\n"
-        "There is no network, so nothing can be downloaded or installed.\n"
+        f"{_ways_out(info, packages or (), hosts or ())}\n"
         f"Limits: {held['timeout']:g} s{cpu_time} for each call, "
         f"{_size(held['memory_bytes'])} of memory, {_size(held['disk_bytes'])} of files.\n"
         f"{_packages(info.packages)}"
     )
+
+
+def _ways_out(info: ServerInfo, packages: Sequence[str], hosts: Sequence[str]) -> str:
+    reached = ", ".join(info.allowed_hosts if "*" in hosts else hosts)
+    if not (reached or info.installs_packages):
+        return "There is no network, so nothing can be downloaded or installed."
+    text = f"HTTP and HTTPS reach only {reached}." if reached else "There is no network."
+    if not info.installs_packages:
+        return f"{text} pip has no index to install from."
+    text += " `%pip install NAME` can install other packages."
+    return f"{text} Installed for you: {', '.join(packages)}." if packages else text
 
 
 def _size(count: int) -> str:

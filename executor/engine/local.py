@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from executor.api.reasons import Reason
+from executor.engine.doors.doors import Doors
 from executor.engine.grading import plan
 from executor.engine.grading.grading import Gradings
 from executor.engine.run import job
@@ -24,7 +25,7 @@ from executor.sandbox.host.setup import Host
 from executor.v1 import executor_pb2 as pb
 
 from . import limits
-from .refusal import Refusal
+from .refusal import Refusal, bad_request
 from .scheduler import Scheduler
 from .service import RPCS, Caller, Streamed
 
@@ -39,9 +40,10 @@ class LocalService:
         scheduler: Scheduler,
         sessions: Sessions,
         languages: list[Language],
+        doors: Doors,
     ) -> None:
         self.host, self.scheduler, self.sessions, self._policy = host, scheduler, sessions, policy
-        self.calls = Calls(scheduler)
+        self.calls, self.doors = Calls(scheduler), doors
         self._toolchains = Toolchains(languages, host.environment, policy)
         self._gradings = Gradings(scheduler, math.ceil(policy.most.cpu_cores))
         self._bash_version = ""
@@ -77,6 +79,8 @@ class LocalService:
         return responses
 
     async def execute(self, request: pb.ExecuteRequest, caller: Caller) -> pb.ExecuteResponse:
+        if request.tools:
+            raise bad_request("tools", "need a streamed execution, whose events carry their calls")
         return await (await self._submit(request, caller, streamed=False)).result()
 
     async def execute_stream(
@@ -91,11 +95,18 @@ class LocalService:
             plan.check(request, self.policy(caller), self._toolchains), caller
         )
 
+    async def answer_tool_call(
+        self, request: pb.AnswerToolCallRequest, caller: Caller
+    ) -> pb.AnswerToolCallResponse:
+        return self.doors.answer(request, caller.tenant)
+
     async def create_session(
         self, request: pb.CreateSessionRequest, caller: Caller
     ) -> pb.CreateSessionResponse:
         _check_serving(self.makes_sandboxes)
+        give_doors = await self.doors.for_session(request)
         session = await self.sessions.create(request, caller.tenant)
+        give_doors(session.description)
         return pb.CreateSessionResponse(session=session.describe())
 
     async def get_session(
@@ -174,6 +185,8 @@ class LocalService:
             languages={"python": self.host.environment.version, "bash": self._bash_version},
             packages=self.host.environment.packages(),
             enforcement=self.host.enforcer.kind,
+            installs_packages=self.doors.installs_packages,
+            allowed_hosts=self.doors.allowed_hosts,
         )
 
     def policy(self, caller: Caller) -> limits.LimitPolicy:
@@ -187,18 +200,21 @@ class LocalService:
         session = await self.sessions.find(request.session_id, caller.tenant)
         allowed = self.policy(caller).for_call(request.limits, session.limits)
         checked = job.check(request, allowed, session.env, self._toolchains)
+        checked, passage = self.doors.for_call(request, checked, caller.tenant, session)
         if repeated := session.replays.find(checked):
             repeated.attend(caller)
             return repeated
         _check_serving(self.serves_sessions)
-        return self.calls.start(checked, session, caller, streamed=streamed)
+        return self.calls.start(checked, session, caller, streamed=streamed, passage=passage)
 
     def _submit_alone(
         self, request: pb.ExecuteRequest, caller: Caller, calls: Calls, streamed: bool = False
     ) -> Call:
         allowed = self.policy(caller).for_sandbox(request.limits)
         checked = job.check(request, allowed, limits.thread_variables(allowed), self._toolchains)
-        return calls.start(checked, Alone(checked, self.scheduler), caller, streamed=streamed)
+        checked, passage = self.doors.for_call(request, checked, caller.tenant, self.sessions)
+        alone = Alone(checked, self.scheduler)
+        return calls.start(checked, alone, caller, streamed=streamed, passage=passage)
 
 
 def _check_serving(serving: bool) -> None:

@@ -36,6 +36,7 @@ from .pipes import Reader, Writer
 STDOUT, STDERR = 0, 1
 _SEAL_SECONDS, _RESUME_SECONDS = 120, 20
 _HANDLES = {"stdout", "stderr", "messages", "keeper", "worker", "workspace", "mounts", "disk"}
+_HANDLES |= {"door", "proxy"}
 _IDLE_FRAME_BYTES = 1 << 10
 _MOST_MESSAGES = 2 * MOST_DISPLAYS  # about one order
 _Answer = TypeVar("_Answer", bound=Message)
@@ -123,6 +124,10 @@ class Interpreter:
         """A small order with descriptors, for an idle worker that expects them."""
         with contextlib.suppress(ConnectionError):
             socket.send_fds(self._channel, [frames.encode(self._last_id, order)], descriptors)
+
+    def copy_socket(self, name: str) -> socket.socket:
+        """Of "door" or "proxy": TCP sockets in this worker's network, for the server's use."""
+        return socket.fromfd(self._handles[name], socket.AF_INET, socket.SOCK_STREAM)
 
     def hang_up(self) -> None:
         """Tells an idle worker to tidy up and end."""

@@ -14,7 +14,7 @@ from executor.sandbox.host import blueprint, machine
 from executor.sandbox.host import installation as environment
 from executor.sandbox.host import setup as host
 
-from . import access, sizing
+from . import access, doors, sizing
 from .settings import Settings
 
 
@@ -29,18 +29,21 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
     needs = [pattern for language in known for pattern in language.mounts]
     code_environment = environment.inspect(settings.python, settings.mount, needs)
     access.check_secrets(settings, code_environment)
-    async with host.prepare(
-        code_environment,
-        enforcement=settings.enforcement,
-        total_memory_bytes=sizes.total_memory_bytes,
-        total_processes=sizes.total_processes,
-        usual=allowance(sizes.policy.default),
-        nsjail=settings.nsjail and settings.nsjail.resolve(),
-        configs=settings.jail_configs or blueprint.DEFAULT_CONFIGS,
-        own_proc=settings.proc,
-        templates=templates.STARTED[settings.preload],
-        spares=settings.spares,
-    ) as prepared:
+    async with (
+        doors.build(settings, code_environment) as (ways_out, with_packages),
+        host.prepare(
+            with_packages,
+            enforcement=settings.enforcement,
+            total_memory_bytes=sizes.total_memory_bytes,
+            total_processes=sizes.total_processes,
+            usual=allowance(sizes.policy.default),
+            nsjail=settings.nsjail and settings.nsjail.resolve(),
+            configs=settings.jail_configs or blueprint.DEFAULT_CONFIGS,
+            own_proc=settings.proc,
+            templates=templates.STARTED[settings.preload],
+            spares=settings.spares,
+        ) as prepared,
+    ):
         scheduler = Scheduler(
             prepared,
             running=sizes.running,
@@ -55,7 +58,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
             idle_seconds=sizes.idle_seconds,
             most_idle_seconds=settings.max_idle_timeout,
         )
-        engine = LocalService(prepared, sizes.policy, scheduler, sessions, known)
+        engine = LocalService(prepared, sizes.policy, scheduler, sessions, known, ways_out)
         try:
             yield engine, sizes
         finally:

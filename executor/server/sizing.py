@@ -16,7 +16,7 @@ from .settings import Settings
 # The server and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
 _OWN_BYTES = 512 << 20
-_DESCRIPTORS_EACH = 10  # that the server holds for a sandbox
+_DESCRIPTORS_EACH = 12  # that the server holds for a sandbox
 _N = TypeVar("_N", int, float)
 
 

@@ -1,6 +1,6 @@
 """A function tool for any model: a JSON schema, a handler and one session."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, TypeVar
@@ -26,6 +26,7 @@ from executor.client.files.file import (
     read,
     stored_path,
 )
+from executor.client.functions import function as functions
 from executor.client.limits import Limits
 from executor.client.request import RunOptions, execute_request, interrupt_request
 from executor.client.result import Result
@@ -69,6 +70,11 @@ class AsyncCodeTool:
     idle_timeout: float | None = None
     env: Mapping[str, str] | None = None
     labels: Mapping[str, str] | None = None
+    tools: functions.Tools | None = None
+    """Functions that the code can call. The description shows their signatures and docstrings."""
+    tool_timeout: float | None = None
+    packages: Sequence[str] | None = None
+    hosts: Sequence[str] | None = None
     session_id: str | None = None
     """A session to take up. Afterwards, the one in use: it changes when a session starts."""
     keep: bool | None = None
@@ -82,7 +88,9 @@ class AsyncCodeTool:
         self._inputs = {stored_path(p): read(source, p) for p, source in named_sources(self.files)}
         self._session: AsyncSession | None = None
         self._to_take_up = self.session_id
-        self._each_call = RunOptions()
+        self._each_call = RunOptions(tool_timeout=self.tool_timeout, hosts=self.hosts)
+        self._functions = functions.collect(self.tools)
+        self._tools = {name: each.call for name, each in self._functions.items()}
         self._calls: set[_Call] = set()
         self._lock = runtime.FairLock()
         self._sandbox_text = ""
@@ -193,7 +201,10 @@ class AsyncCodeTool:
     async def _fetch_description(self) -> None:
         if not self._sandbox_text:
             await self._take_up()
-            self._sandbox_text = tool_text.describe(await self.client.info(), self.limits)
+            text = tool_text.describe(
+                await self.client.info(), self.limits, self.packages, self.hosts
+            )
+            self._sandbox_text = f"{text}\n{functions.describe(self._functions)}".strip()
 
     async def _run(self, code: str, call: _Call) -> Reply:
         session = await self._live_session()
@@ -219,8 +230,8 @@ class AsyncCodeTool:
 
     async def _execute(self, request: pb.ExecuteRequest) -> Result:
         if not self.on_event:
-            return await self.client._run(request)
-        async with runtime.closing(self.client._stream(request)) as events:
+            return await self.client._run(request, self._tools)
+        async with runtime.closing(self.client._stream(request, self._tools)) as events:
             async for event in events:
                 await runtime.call_back(self.on_event, event)
         assert isinstance(event, Result), "a stream ends with its result"
@@ -245,7 +256,9 @@ class AsyncCodeTool:
             chosen = {
                 n: v for n in ("timeout", "cpu_time", "output_bytes") if (v := getattr(asked, n))
             }
-            self._each_call |= RunOptions(limits=Limits(**chosen), env=self.env)
+            self._each_call |= RunOptions(
+                limits=Limits(**chosen), env=self.env, packages=self.packages
+            )
             self._session, self.limits = session, replace(session.limits, **chosen)
         self._to_take_up = None
 
@@ -260,7 +273,11 @@ class AsyncCodeTool:
                     return session
             self._note_loss()
         session = await self.client.session(
-            limits=self.limits, idle_timeout=self.idle_timeout, env=self.env, labels=self.labels
+            limits=self.limits,
+            idle_timeout=self.idle_timeout,
+            env=self.env,
+            labels=self.labels,
+            packages=self.packages,
         )
         try:
             for file in self._inputs.values():

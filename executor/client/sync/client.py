@@ -2,7 +2,7 @@
 """The client and its sessions."""
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from pathlib import Path
@@ -16,9 +16,17 @@ from executor.client.events import Event, EventReader
 from executor.client.files import saving
 from executor.client.files.file import File, Source
 from executor.client.files.transfer import Destination, Download, Progress, Upload
+from executor.client.functions import function
+from executor.client.functions.answering import SyncAnswering
 from executor.client.grading import Case, GradeOptions, Grader, Report
 from executor.client.limits import Limits, ServerInfo, duration
-from executor.client.request import RunOptions, execute_request, interrupt_request, session_request
+from executor.client.request import (
+    RunOptions,
+    ask_for,
+    execute_request,
+    interrupt_request,
+    session_request,
+)
 from executor.client.result import Result
 from executor.client.retry import CLEANUP_SECONDS, DEFAULT_RETRY_FOR, Retry
 from executor.client.snapshot import Snapshot
@@ -68,14 +76,14 @@ class Client:
 
     def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
         """Run code in a new sandbox that ends with the call. Ctrl-C stops the code."""
-        return self._run(execute_request(code, options))
+        return self._run(execute_request(code, options), options.get("tools"))
 
     def stream(self, code: str, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
         """As `run`, yielding output as it appears and the `Result` last.
 
         Closing the generator early stops the code.
         """
-        return self._stream(execute_request(code, options))
+        return self._stream(execute_request(code, options), options.get("tools"))
 
     def grade(self, code: str, cases: Iterable[Case], **options: Unpack[GradeOptions]) -> Report:
         """Compile a program once, and run it on each case from a clean start."""
@@ -103,14 +111,18 @@ class Client:
         labels: Mapping[str, str] | None = None,
         rollback: bool | None = None,
         snapshot: str | None = None,
+        packages: Sequence[str] | None = None,
+        hosts: Sequence[str] | None = None,
     ) -> "Session":
         """Start a sandbox whose variables and files last from call to call.
 
         `labels` are for `sessions` to find it by. `rollback=False` does without the copy that
         undoes a fatal cell. Given a `snapshot`'s id, it starts with that one's files and
-        variables, and with its session's options where none are given here.
+        variables, and with its session's options where none are given here. `packages` and `hosts`
+        are as for `run`, and hold for every call.
         """
         request = session_request(limits, idle_timeout, env)
+        ask_for(request, packages, hosts)
         if snapshot == "":  # which the proto takes for none
             raise BadRequestError("snapshot is empty")
         request.MergeFrom(
@@ -184,7 +196,10 @@ class Client:
         retry = Retry(self.address, min(self._retry_for, CLEANUP_SECONDS), idempotent=True)
         self._connection.shield(lambda: self._call(method, request, retry))
 
-    def _run(self, request: pb.ExecuteRequest) -> Result:
+    def _run(self, request: pb.ExecuteRequest, tools: function.Tools | None = None) -> Result:
+        if tools:  # whose calls come as events
+            results = [each for each in self._stream(request, tools) if type(each) is Result]
+            return results[0]
         retry = self._retry(idempotent=bool(request.request_id))
         try:
             response = self._call("Execute", request, retry, timeout=None)
@@ -195,17 +210,27 @@ class Client:
             raise
         return Result(request.code, response, self._fetcher(request.session_id))
 
-    def _stream(self, request: pb.ExecuteRequest) -> Generator[Event, None, None]:
+    def _stream(
+        self, request: pb.ExecuteRequest, tools: function.Tools | None = None
+    ) -> Generator[Event, None, None]:
+        functions = function.collect(tools)
+        request.tools.extend(each.to_proto() for each in functions.values())
+        answering = SyncAnswering(functions, functools.partial(self._call, "AnswerToolCall"))
         reader = EventReader(request.code, self._fetcher(request.session_id))
         retry = self._retry(idempotent=bool(request.request_id))
         try:
-            while not retry.broken:
+            while functions or not retry.broken:
                 call = self._connection.stub.ExecuteStream(
                     pb.ExecuteStreamRequest(request=request), metadata=self._metadata
                 )
                 try:
                     for message in call:
-                        for event in reader.read(message):
+                        if message.HasField("tool_call"):
+                            answering.take(message.tool_call)
+                        resumed = retry.broken and message.HasField("done")
+                        for event in (
+                            reader.catch_up(message.done) if resumed else reader.read(message)
+                        ):
                             yield event
                     return
                 except grpc.RpcError as failure:
@@ -222,6 +247,8 @@ class Client:
             if not reader.done:
                 self._stop_code(request)
             raise
+        finally:
+            answering.close()
 
     def _stop_code(self, request: pb.ExecuteRequest) -> None:
         """Stop a session's call, which its request id lets outlive the cancelled RPC."""
@@ -262,11 +289,11 @@ class Session:
 
     def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
         """Run code after the earlier calls. Ctrl-C stops it and keeps variables."""
-        return self._client._run(execute_request(code, options, self.id))
+        return self._client._run(execute_request(code, options, self.id), options.get("tools"))
 
     def stream(self, code: str, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
         """As `run`, yielding output as it appears and the `Result` last."""
-        return self._client._stream(execute_request(code, options, self.id))
+        return self._client._stream(execute_request(code, options, self.id), options.get("tools"))
 
     def interrupt(self) -> None:
         """Stop the running code as Ctrl-C would. Its call returns with status INTERRUPTED."""

@@ -1,6 +1,7 @@
 """Writes `code_output`: the outcome as one text for a model to read."""
 
 import heapq
+import re
 import signal
 
 from executor.engine.limits import seconds
@@ -17,6 +18,12 @@ from .output import Output
 
 MOST_BYTES = 32 << 10
 _MOST_FILES = 20
+_NOT_CONNECTED = re.compile(
+    b"failure in name resolution|Name or service not known|Could not resolve host"
+    b"|Network is unreachable|EAI_AGAIN|ENOTFOUND|ENETUNREACH"
+)
+_NO_NETWORK = "The sandbox has no network, so no host can be reached."
+_ONLY_PROXY = "The sandbox has no network but HTTP and HTTPS through the proxy in $https_proxy."
 _STATE_LOST = (
     "The interpreter {} replaced: variables, imports and background processes {}are gone."
     " Files are still there."
@@ -150,6 +157,8 @@ def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[
         outcome.error and b"No space left" in outcome.error[1]
     ):
         notes.append(f"The limit for files is {size_text(job.limits.disk_bytes)}.")
+    if (outcome.error or outcome.stderr.size) and _failed_to_connect(outcome):
+        notes.append(_ONLY_PROXY if "https_proxy" in job.env else _NO_NETWORK)
     if outcome.background_killed:
         cause = outcome.shortage or f"the memory limit is {size_text(job.limits.memory_bytes)}"
         notes.append(f"A process from an earlier call was killed for memory: {cause}.")
@@ -158,6 +167,11 @@ def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[
     elif outcome.lost_before:
         notes.append(_STATE_LOST.format("had been", "from before this call "))
     return [note for note in notes + outcome.notes if note]
+
+
+def _failed_to_connect(outcome: Outcome) -> bool:
+    said = (outcome.error[1] if outcome.error else b"", outcome.stderr.text(2000)[0])
+    return any(_NOT_CONNECTED.search(text, 0, 2000) for text in said)
 
 
 def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -> str:

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from executor.api.reasons import Reason
+from executor.engine.doors.passage import Passage
 from executor.engine.refusal import Refusal
 from executor.engine.report import response
 from executor.engine.report.changes import is_large, off_loop_if
@@ -50,12 +51,20 @@ class Calls:
         # Set while the server drains.
         self._may_start: Callable[[Job, bool], bool] = lambda job, in_session: True
 
-    def start(self, job: Job, place: Place, caller: Caller, *, streamed: bool) -> "Call":
+    def start(
+        self,
+        job: Job,
+        place: Place,
+        caller: Caller,
+        *,
+        streamed: bool,
+        passage: Passage | None = None,
+    ) -> "Call":
         """Each runs in a task of its own, so that no caller's leaving can cut it off midway."""
         if not self._may_start(job, place.goes_on):
             raise Refusal(Reason.NOT_SERVING, "the server is stopping")
         ticket = self._scheduler.admit(caller, job.size)
-        call = Call(job, place, caller, ticket, streamed=streamed)
+        call = Call(job, place, caller, ticket, streamed=streamed, passage=passage)
         try:
             place.enter(call)
         except Refusal:
@@ -82,9 +91,17 @@ class Calls:
 
 class Call:
     def __init__(
-        self, job: Job, place: Place, caller: Caller, ticket: Ticket, *, streamed: bool
+        self,
+        job: Job,
+        place: Place,
+        caller: Caller,
+        ticket: Ticket,
+        *,
+        streamed: bool,
+        passage: Passage | None,
     ) -> None:
         self.job, self.place, self.caller, self._ticket = job, place, caller, ticket
+        self._passage = passage  # None where no door can open
         self.phase = Phase.QUEUED
         # Made inside its event, since copying it there would double a large one.
         self._done_event = pb.ExecuteStreamResponse()
@@ -138,9 +155,13 @@ class Call:
             return None
         async with self._interruptible():
             await self.place.wait_for_earlier(self)
+            if self._passage:
+                await self._passage.fetch()
             line = id(self.place) if self.place.goes_on else None
             await held.enter_async_context(self._ticket.turn(line))
             lease = await held.enter_async_context(self.place.lend(self.caller.tenant))
+            if self._passage:
+                await self._passage.install(lease)
             return None if self._interrupted else lease
         return None
 
@@ -226,11 +247,19 @@ class Call:
         exchange.has_room = collector.has_room
         between_calls, interpreter.on_output = interpreter.on_output, collector.on_output
         try:
-            await execution.run(exchange, [self.job.order(is_last=not background)])
+            async with self._open_doors(lease):
+                if self._interrupted:  # as they opened
+                    asyncio.get_running_loop().call_soon(execution.stop, pb.STATUS_INTERRUPTED)
+                await execution.run(exchange, [self.job.order(is_last=not background)])
             interpreter.read_output()
         finally:
             interpreter.on_output = between_calls
         return execution
+
+    def _open_doors(self, lease: Lease) -> contextlib.AbstractAsyncContextManager[None]:
+        if self._passage is None:
+            return contextlib.nullcontext()
+        return self._passage.open(lease, self.response.id, self._events, self.waiting)
 
     async def _judge(self, lease: Lease, outcome: Outcome, execution: Execution) -> None:
         sandbox, reply = lease.sandbox, self.response
@@ -287,6 +316,8 @@ class Call:
             self.job.without_content(),
             None,
         )  # a session keeps its last call
+        if self._passage:
+            self._passage.close()
         if self._events:
             self._events.close()
             self._events = None
@@ -361,6 +392,9 @@ class Call:
             await self._started.wait()
             if not self.failure:
                 yield started_event(self.response)
+            if self._passage and self._passage.tools:
+                async for event in self._passage.tools.take_over():
+                    yield event
         await self.result()
         yield self._done_event
 

@@ -134,6 +134,8 @@ def _hand_over(channel: int, handles: dict[str, int]) -> None:
         os.dup2(end, place)
     handles["messages"], messages_end = os.pipe()
     handles["keeper"], handles["worker"] = linux.pidfd_open(1), linux.pidfd_open(os.getpid())
+    # In this sandbox's network. Unbound, they lead nowhere until the server opens a door.
+    handles["door"], handles["proxy"] = socket.socket().detach(), socket.socket().detach()
     server = socket.socket(fileno=channel)
     frames.send_with(server, 0, Sealed(), handles)
     server.detach()

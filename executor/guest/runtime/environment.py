@@ -9,6 +9,8 @@ import sys
 import time
 from typing import Any
 
+from . import doors
+
 # The kernel leaves at least 128 MiB free below the stack.
 _STACK_BYTES = 120 << 20
 # Streams that the code has put over a standard stream's buffer, which they close when freed.
@@ -75,6 +77,8 @@ def update(variables: dict[str, str | None]) -> None:
             os.environ[name] = value
         if name == "TZ":
             time.tzset()
+        elif name == "https_proxy":
+            doors.follow_proxy()
         elif name == "PYTHONPATH":
             sys.path[:] = [path for path in sys.path if path not in _folders(earlier)]
             sys.path[1:1] = _folders(value)

@@ -14,11 +14,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..protocol import frames, places
+from ..protocol.doors import Offer, UseLayers
 from ..protocol.messages import Checkpoint, Chunk, Claim, Commit, Done, OpenFile, Run, Warm
 from ..runners import bash, program
 from ..runners.grading import cases
 from ..runners.python import cell, ending, failure, script
-from . import channel, checkpoint, environment, preload, restart
+from . import channel, checkpoint, doors, environment, preload, restart
 from .inbox import Inbox
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
@@ -65,6 +66,9 @@ def resume(held: int, stdin: int | None, earlier: dict[str, str | None]) -> NoRe
         os.set_inheritable(descriptor, False)
     with open(held, "rb") as file:
         order = channel.take_up(file.read())
+    if isinstance(order, Offer):
+        doors.obey(order)
+        order = channel.take_up(b"")
     assert isinstance(order, Run)
     checkpoint.adopt_children()
     environment.update(earlier)
@@ -117,6 +121,8 @@ def _take_orders(*, has_run: bool) -> NoReturn:
         elif isinstance(order, Checkpoint):
             if not (checkpoint.take() or channel.is_order_waiting()):
                 _touch_pages()
+        elif isinstance(order, Offer | UseLayers):
+            doors.obey(order)
         elif isinstance(order, Warm):
             _warm_up(order.with_pandas)
     inbox.discard()
@@ -142,6 +148,7 @@ def _execute(order: Run, stdin: int | None) -> None:
         _interruptibly(ending.finish, in_script)
     else:
         environment.update(earlier)
+        doors.withdraw()
     _flush()
     if not channel.in_worker():
         os._exit(exit_code)

@@ -27,6 +27,7 @@ def _read_cached_bytecode(loader: SourceFileLoader, path: str) -> bytes:
 # First, so that every import gains by it.
 SourceFileLoader.get_data = _read_cached_bytecode  # type: ignore[assignment,method-assign]
 
+LAYERS = "/home/sandbox/.local/packages/layers"
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 # By library, the module of `_sandbox` and the function there that adjusts it.
 _ADJUSTMENTS = {
@@ -54,9 +55,25 @@ def forget(adjust: Callable[[Any], None]) -> None:
             waiting.remove(adjust)
 
 
+def _find_installed() -> None:
+    """Any process of the sandbox may have run pip since the last import."""
+    if os.access(LAYERS, os.R_OK):
+        from _sandbox import layers  # type: ignore[import-not-found]
+
+        if hasattr(layers, "refresh"):  # or it is importing its own modules
+            layers.refresh()
+
+
 class _Watcher:
     @staticmethod
+    def find_distributions(*_: Any) -> list[Any]:
+        _find_installed()
+        return []
+
+    @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if path is None and name != "_sandbox":
+            _find_installed()
         if not _waiting.get(name):
             return None
         from importlib.machinery import PathFinder

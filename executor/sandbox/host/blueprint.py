@@ -7,6 +7,7 @@ from pathlib import Path
 from google.protobuf.text_encoding import CEscape
 from nsjail import bundled_nsjail
 
+from executor.guest.protocol import places
 from executor.sandbox.errors import HostError
 
 from . import seccomp
@@ -45,7 +46,8 @@ def draw(
         fixed = (configs / "jail.cfg").read_text()
     except OSError as error:
         raise HostError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    path = f"/.executor/bin:{os.path.dirname(environment.python)}:/usr/local/bin:/usr/bin:/bin"
+    path = f"/.executor/bin:{places.HOME}/.local/bin:{os.path.dirname(environment.python)}"
+    path += ":/usr/local/bin:/usr/bin:/bin"
     lines = [
         fixed,
         users.nsjail_config(),

@@ -29,7 +29,7 @@ def cache(installation: Environment) -> Iterator[list[Mount]]:
     """Gives the cache's mount at once, and fills it in the background."""
     (guest,) = (mount.source for mount in installation.mounts if mount.target == GUEST)
     key = hashlib.sha256(repr((installation.python, installation.version, guest)).encode())
-    folder = _trusted_folder(key.hexdigest()[:16])
+    folder = trusted_folder(f"bytecode-{key.hexdigest()[:16]}")
     if folder is None:
         _log.warning("no folder can hold bytecode", extra={"remedy": "Set XDG_CACHE_HOME."})
         yield []
@@ -75,12 +75,12 @@ def _report(compiler: subprocess.Popen[bytes]) -> None:
         _log.warning("cannot compile bytecode", extra={"cause": said.splitlines()[-1]})
 
 
-def _trusted_folder(name: str) -> Path | None:
+def trusted_folder(name: str) -> Path | None:
     """Templates run what is in it, so no other user may be able to write or replace it."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     spare = Path(tempfile.gettempdir(), f"nsjail-executor-{os.geteuid()}")
     for top in filter(Path.is_absolute, [Path(home, "nsjail-executor"), spare]):
-        folder = Path(os.path.realpath(top), f"bytecode-{name}")
+        folder = Path(os.path.realpath(top), name)
         with contextlib.suppress(OSError):
             for part in [*reversed(folder.parents), folder]:
                 if not part.exists():

@@ -1,1 +1,1 @@
-"""Stands in for pip, which would spend a minute looking for a network."""
+"""Stands in for pip: it asks the server for packages, and unpacks uploaded wheels itself."""

@@ -1,0 +1,135 @@
+"""What the operator lets out, and what a request asks for of it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+
+from executor.api.reasons import Reason
+from executor.engine import limits
+from executor.engine.refusal import Refusal, bad_request, quoted
+from executor.engine.run.job import Job
+from executor.engine.sessions.session import Session
+from executor.engine.sessions.sessions import Sessions
+from executor.sandbox.egress import egress, hosts
+from executor.sandbox.egress.hosts import Host
+from executor.sandbox.sandbox import Sandbox
+from executor.v1 import executor_pb2 as pb
+
+from . import passage, tools
+from .cache import Entry
+from .packages import Packages, updated
+from .passage import Passage
+
+_WAIT_SECONDS = 600.0
+_MOST_HOSTS = 100
+
+
+class Doors:
+    def __init__(
+        self, proxy: egress.Egress, packages: Packages | None, most_seconds: float
+    ) -> None:
+        self._egress, self._packages, self._most_seconds = proxy, packages, most_seconds
+        self._waiting: tools.Waiting = {}
+        self.installs_packages = packages is not None
+        self.allowed_hosts = list(map(str, proxy.listed))
+
+    def for_call(
+        self,
+        request: pb.ExecuteRequest,
+        job: Job,
+        tenant: str,
+        place: Session | Sessions,
+    ) -> tuple[Job, Passage | None]:
+        """The job as it is to run, and its doors, if any can open."""
+        session = None if isinstance(place, Sessions) else place.description
+        asked = request.tools or request.packages or request.hosts
+        if not (asked or self._packages or (session and (session.hosts or session.packages))):
+            return job, None
+        offered = None
+        if request.tools:
+            if job.runner not in ("cell", "script"):
+                raise bad_request("tools", "can be called only from Python")
+            address = place.new_id() if isinstance(place, Sessions) else place.id
+            offered = tools.Tools(
+                request,
+                self._waiting,
+                tenant=tenant,
+                address=address,
+                event_bytes=job.response_bytes,
+            )
+        allowed = self._check_hosts(request.hosts)
+        # A session may come from a server that listed more.
+        for text in session.hosts if session else ():
+            allowed += hosts.narrow(self._egress.listed, hosts.parse(text, wildcard=True))
+        if allowed := list(dict.fromkeys(allowed)):
+            job = dataclasses.replace(job, env=egress.variables(allowed) | job.env)
+        if asked and job.fingerprint:
+            names = [tool.name for tool in request.tools]
+            repeated = repr((job.fingerprint, names, [*request.packages], [*request.hosts]))
+            digest = hashlib.sha256(repeated.encode()).digest()
+            job = dataclasses.replace(job, fingerprint=digest[: len(job.fingerprint)])
+        seconds = limits.check_duration("tool_timeout", request.tool_timeout, self._most_seconds)
+        return job, Passage(
+            tools=offered,
+            wait_seconds=seconds or min(_WAIT_SECONDS, self._most_seconds),
+            packages=self._packages,
+            wanted=self._check_packages(request.packages),
+            session=session,
+            egress=self._egress,
+            hosts=allowed,
+            tenant=tenant,
+        )
+
+    async def for_session(self, request: pb.CreateSessionRequest) -> Callable[[pb.Session], None]:
+        """Checks and fetches. What it returns puts hosts and pins into the session's description.
+
+        The session's first call installs those pins.
+        """
+        allowed, pins = self._check_hosts(request.hosts), []
+        if (wanted := self._check_packages(request.packages)) and self._packages:
+            held: set[Entry] = set()
+            try:
+                pins = await self._packages.get(wanted, (), held)
+            finally:
+                self._packages.cache.release(held)
+
+        def give(session: pb.Session) -> None:
+            session.packages[:] = updated(session.packages, pins)
+            if request.hosts:
+                session.hosts[:] = map(str, allowed)
+
+        return give
+
+    async def restore(self, sandbox: Sandbox, session: pb.Session) -> list[str]:
+        """For a session's new sandbox, before its variables are loaded. Returns what went wrong."""
+        return await passage.restore(self._packages, sandbox, session) if session.packages else []
+
+    def answer(self, request: pb.AnswerToolCallRequest, tenant: str) -> pb.AnswerToolCallResponse:
+        return pb.AnswerToolCallResponse(accepted=tools.answer(self._waiting, request, tenant))
+
+    def _check_packages(self, texts: Sequence[str]) -> list[str]:
+        if texts and not self._packages:
+            raise Refusal(Reason.FORBIDDEN, passage.NO_INDEX)
+        return self._packages.check(texts) if texts and self._packages else []
+
+    def _check_hosts(self, texts: Sequence[str]) -> list[Host]:
+        if len(texts) > _MOST_HOSTS:
+            raise bad_request("hosts", f"holds {len(texts)}, and the most is {_MOST_HOSTS}")
+        listed, allowed = self._egress.listed, []
+        for text in texts:
+            try:
+                given = (
+                    listed
+                    if text == "*"
+                    else hosts.narrow(listed, hosts.parse(text, wildcard=True))
+                )
+            except ValueError as problem:
+                raise bad_request("hosts:", f"{quoted(text)} {problem}") from None
+            if not given and text != "*":
+                named = ", ".join(map(str, listed))[:1000] or "none (see --allow-host)"
+                message = (
+                    f"{quoted(text)} is not a host that this server allows. Those are: {named}"
+                )
+                raise Refusal(Reason.FORBIDDEN, message)
+            allowed += given
+        return list(dict.fromkeys(allowed))
