@@ -35,7 +35,7 @@ def api(server):
 def growth(server):
     before, grown = scrape(server), collections.Counter()
     yield grown
-    grown.update({name: value - before[name] for name, value in scrape(server).items()})
+    grown.update({name: value - before.get(name, 0) for name, value in scrape(server).items()})
 
 
 def test_executions_are_counted_by_status_and_timed(server, api):

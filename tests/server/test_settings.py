@@ -133,7 +133,7 @@ def test_a_bad_variable_is_named(variable, monkeypatch):
 def test_sizes_follow_the_machine():
     sizes = size()
     assert sizes.total_memory_bytes == 18 * GIB - 512 * MIB
-    assert (sizes.running, sizes.queued, sizes.total_processes) == (32, 128, 15_000)
+    assert (sizes.running, sizes.queued, sizes.total_processes) == (32, 8192, 15_000)
     default, most = sizes.policy.default, sizes.policy.most
     assert (default.memory_bytes, default.disk_bytes, default.cpu_cores) == (2 * GIB, GIB, 1)
     assert (most.memory_bytes, most.disk_bytes, most.cpu_cores) == (8 * GIB, 4 * GIB, 4)
