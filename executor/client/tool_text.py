@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from executor.client.errors import BadRequestError
@@ -73,7 +74,7 @@ def describe(
 
 
 def _ways_out(info: ServerInfo, packages: Sequence[str], hosts: Sequence[str]) -> str:
-    reached = ", ".join(info.allowed_hosts if "*" in hosts else hosts)
+    reached = ", ".join(_reached(hosts, info.allowed_hosts))
     if not (reached or info.installs_packages):
         return "There is no network, so nothing can be downloaded or installed."
     text = f"HTTP and HTTPS reach only {reached}." if reached else "There is no network."
@@ -81,6 +82,20 @@ def _ways_out(info: ServerInfo, packages: Sequence[str], hosts: Sequence[str]) -
         return f"{text} pip has no index to install from."
     text += " `%pip install NAME` can install other packages."
     return f"{text} Installed for you: {', '.join(packages)}." if packages else text
+
+
+def _reached(asked: Sequence[str], allowed: Sequence[str]) -> Iterable[str]:
+    """A pattern that is wider than the server's list reaches only what is on that list."""
+    found: list[str] = []
+    for host in asked:
+        pattern, port = host.lower().partition(":")[::2]
+        covered = [each for each in allowed if fnmatchcase(each.partition(":")[0], pattern)]
+        wider = not any(fnmatchcase(pattern, each.partition(":")[0]) for each in allowed)
+        if host == "*" or (pattern.startswith("*.") and wider):
+            found += [f"{each}:{port}" if port and ":" not in each else each for each in covered]
+        else:
+            found.append(host)
+    return dict.fromkeys(found)
 
 
 def _size(count: int) -> str:

@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from executor import (
     SessionNotFoundError,
     Started,
 )
+from executor.client import tool_text
 from tests.support import start_server, wait_until
 
 BUSY = "open('running', 'w').close(); import time; time.sleep(200)"
@@ -161,6 +163,36 @@ def test_the_applications_own_mistake_is_raised(make_tool):
         run(make_tool(limits=Limits(timeout=10**7)), "1")
     with pytest.raises(BadRequestError, match="path"):
         run(make_tool(files={"../up.txt": b""}), "1")
+    with pytest.raises(BadRequestError, match="name of Python's own"):
+        run(make_tool(tools={"print": lambda: 1}), "1")
+    with pytest.raises(BadRequestError, match="hosts"):
+        run(make_tool(hosts="one.test"), "1")
+
+
+@pytest.mark.parametrize("on_event", [None, repr], ids=["plain", "streamed"])
+def test_the_code_calls_the_functions_that_the_description_shows(make_tool, on_event):
+    def stock(item: str) -> int:
+        """How many are left."""
+        return {"nails": 21}[item]
+
+    tool = make_tool(tools=iter([stock]), on_event=on_event)
+    assert 'def stock(item: str) -> int:\n    """How many are left."""' in tool.description
+    assert run(tool, "stock('nails') * 2").text == "42\n"
+    assert "KeyError" in run(tool, "stock('screws')").text
+
+
+@pytest.mark.parametrize(
+    ("asked", "told"),
+    [
+        ([], "no network"),
+        (["*"], "only a.one.test, *.two.test."),
+        (["*.one.test"], "only a.one.test."),
+        (["*.b.two.test", "c.two.test"], "only *.b.two.test, c.two.test."),
+    ],
+)
+def test_the_description_names_only_hosts_that_can_be_reached(client, asked, told):
+    info = replace(client.info(), allowed_hosts=("a.one.test", "*.two.test"))
+    assert told in tool_text.describe(info, None, hosts=asked)
 
 
 def test_a_lost_session_is_replaced_with_its_inputs(make_tool, client, tmp_path):

@@ -34,6 +34,8 @@ from executor.client.tool_text import Arguments, Reply
 from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
+# A refusal starts with its field's name. The model cannot mend these.
+_APPLICATIONS_FIELDS = ("env", "hosts", "limits", "packages", "tool")
 
 
 @dataclass(eq=False)
@@ -214,6 +216,8 @@ class AsyncCodeTool:
                 return Reply(tool_text.NOT_STARTED, None)
             result = await self._execute(call.request)
         except BadRequestError as error:
+            if str(error).startswith(_APPLICATIONS_FIELDS):
+                raise
             return Reply(tool_text.refusal(error), None)
         except SnapshotDamagedError as error:
             self._note_loss()

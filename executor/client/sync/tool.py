@@ -35,6 +35,8 @@ from executor.client.tool_text import Arguments, Reply
 from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
+# A refusal starts with its field's name. The model cannot mend these.
+_APPLICATIONS_FIELDS = ("env", "hosts", "limits", "packages", "tool")
 
 
 @dataclass(eq=False)
@@ -211,6 +213,8 @@ class CodeTool:
                 return Reply(tool_text.NOT_STARTED, None)
             result = self._execute(call.request)
         except BadRequestError as error:
+            if str(error).startswith(_APPLICATIONS_FIELDS):
+                raise
             return Reply(tool_text.refusal(error), None)
         except SnapshotDamagedError as error:
             self._note_loss()
