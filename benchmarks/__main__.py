@@ -8,8 +8,10 @@ import click
 from executor import Client
 from tests.support import start_server
 
-from . import chart, suites
+from . import chart, keeping, suites
 from .timing import Row
+
+SUITES = suites.ALL | {"forks": keeping.forks}
 
 
 def _line(row: Row) -> str:
@@ -24,7 +26,7 @@ def _line(row: Row) -> str:
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(suites.ALL)))
+@click.argument("names", nargs=-1, type=click.Choice(list(SUITES)))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 @click.option("--chart", "chart_path", type=click.Path(), help="Also draw the ratios, as SVG.")
 def main(names: tuple[str, ...], as_json: bool, chart_path: str | None) -> None:
@@ -43,8 +45,8 @@ def main(names: tuple[str, ...], as_json: bool, chart_path: str | None) -> None:
             click.echo(
                 f"{'':31}{'ours (p99)':>18}{'theirs (p99)':>18} {'':8}{'beside':14}ratio  target"
             )
-        for name in names or suites.ALL:
-            for row in suites.ALL[name](server, client):
+        for name in names or SUITES:
+            for row in SUITES[name](server, client):
                 rows.append(row)
                 if not as_json:
                     click.echo(_line(row))

@@ -25,6 +25,9 @@ ROOT = Path(__file__).parents[1]
 # Multiplies every wait and every time limit that is not under test. For emulated machines.
 PATIENCE = float(os.environ.get("EXECUTOR_TEST_PATIENCE", "1"))
 
+# No server of the tests writes into the user's state directory. tests/keeping names its own.
+os.environ["EXECUTOR_STORE"] = "off"
+
 
 def wait_until(condition, seconds=15):
     deadline = time.monotonic() + seconds * PATIENCE

@@ -1,10 +1,57 @@
 """`executor session`."""
 
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+
 import click
 
 from executor.cli import options, transfers
-from executor.cli.connection import Connection, connection_options
+from executor.cli.connection import FILE, Connection, connection_options
 from executor.client import Limits
+
+
+def _parse_labels(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"write {bad[0]}=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _read_snapshot_id(ctx: click.Context, param: click.Parameter, file: Path | None) -> str | None:
+    if file is None:
+        return os.environ.get("EXECUTOR_SNAPSHOT", "").strip() or None
+    return file.read_text("utf-8-sig", errors="replace").strip()
+
+
+_label_option = click.option(
+    "-l",
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parse_labels,
+    help="A label to give, or to look for. May be repeated.",
+)
+# A secret, as a session's id is.
+_snapshot_option = click.option(
+    "--snapshot-file",
+    "snapshot_id",
+    type=FILE,
+    callback=_read_snapshot_id,
+    help="Holds the id of the snapshot to use. Or set EXECUTOR_SNAPSHOT.",
+)
+
+
+def _print_row(id: str, made: datetime, expires: datetime, more: object, labels: object) -> None:
+    times = (moment.strftime("%Y-%m-%dT%H:%M:%SZ") for moment in (made, expires))
+    click.echo("\t".join([id, *times, str(more), json.dumps(labels, sort_keys=True)]))
+
+
+def _warn_of(not_carried: list[str]) -> None:
+    if not_carried:
+        names = ", ".join(repr(name)[1:-1] for name in not_carried)  # the code chose them
+        click.echo(f"These variables could not be copied: {names}", err=True)
 
 
 @click.group("session")
@@ -23,13 +70,113 @@ def command() -> None:
 @options.env_option
 @options.idle_timeout_option
 @options.limit_options
+@_label_option
+@_snapshot_option
+@click.option("--rollback/--no-rollback", default=None, help="Undo a fatal cell, as is usual.")
 @connection_options
 def new(
-    *, env: dict[str, str], idle_timeout: float | None, limits: Limits, connection: Connection
+    *,
+    env: dict[str, str],
+    idle_timeout: float | None,
+    limits: Limits,
+    labels: dict[str, str],
+    snapshot_id: str | None,
+    rollback: bool | None,
+    connection: Connection,
 ) -> None:
-    """Start a session and print its id, which is a secret."""
+    """Start a session, empty or from a snapshot, and print its id, which is a secret."""
     with connection.client() as client:
-        click.echo(client.session(limits=limits, idle_timeout=idle_timeout, env=env).id)
+        session = client.session(
+            limits=limits,
+            idle_timeout=idle_timeout,
+            env=env,
+            labels=labels,
+            rollback=rollback,
+            snapshot=snapshot_id,
+        )
+    _warn_of(session.not_carried)
+    click.echo(session.id)
+
+
+@command.command("list")
+@_label_option
+@connection_options
+def list_sessions(*, labels: dict[str, str], connection: Connection) -> None:
+    """List the tenant's sessions: id, start, expiry, state and labels, with tabs between."""
+    with connection.client() as client:
+        for each in client.sessions(labels=labels):
+            state = "paused" if each.paused else "live"
+            _print_row(each.id, each.created_at, each.expires_at, state, each.labels)
+
+
+@command.command()
+@options.session_option
+@options.idle_timeout_option
+@_label_option
+@connection_options
+def fork(
+    *,
+    session_id: str | None,
+    idle_timeout: float | None,
+    labels: dict[str, str],
+    connection: Connection,
+) -> None:
+    """Start an independent copy of the session, and print its id."""
+    with connection.client() as client:
+        session = client.attach(options.required(session_id))
+        copy = session.fork(labels=labels, idle_timeout=idle_timeout)
+    _warn_of(copy.not_carried)
+    click.echo(copy.id)
+
+
+@command.command()
+@options.session_option
+@connection_options
+def pause(*, session_id: str | None, connection: Connection) -> None:
+    """Move the session to the store until it is next used."""
+    with connection.client() as client:
+        _warn_of(client.attach(options.required(session_id)).pause())
+
+
+@command.command()
+@options.session_option
+@_label_option
+@click.option("--lifetime", type=options.SECONDS, metavar="SECONDS", help="How long it is kept.")
+@connection_options
+def snapshot(
+    *,
+    session_id: str | None,
+    labels: dict[str, str],
+    lifetime: float | None,
+    connection: Connection,
+) -> None:
+    """Store the session's files and variables, and print the snapshot's id, which is a secret."""
+    with connection.client() as client:
+        session = client.attach(options.required(session_id))
+        made = session.snapshot(labels=labels, lifetime=lifetime)
+    _warn_of(made.not_carried)
+    click.echo(made.id)
+
+
+@command.command()
+@_label_option
+@connection_options
+def snapshots(*, labels: dict[str, str], connection: Connection) -> None:
+    """List the tenant's snapshots: id, start, expiry, bytes and labels, with tabs between."""
+    with connection.client() as client:
+        for each in client.snapshots(labels=labels):
+            _print_row(each.id, each.created_at, each.expires_at, each.size_bytes, each.labels)
+
+
+@command.command("delete-snapshot")
+@_snapshot_option
+@connection_options
+def delete_snapshot(*, snapshot_id: str | None, connection: Connection) -> None:
+    """Remove a snapshot. Sessions that have started from it go on."""
+    if not snapshot_id:
+        raise click.UsageError("no snapshot is named. Give --snapshot-file or EXECUTOR_SNAPSHOT.")
+    with connection.client() as client:
+        client.delete_snapshot(snapshot_id)
 
 
 @command.command()

@@ -21,7 +21,7 @@ STOP_SECONDS = 10.0
 
 # Meant for a shared server on this machine. They would open the private one to others, or lock
 # its own client out.
-_NOT_INHERITED = re.compile(r"EXECUTOR_((.*_)?LISTEN|TOKENS?.*|TLS_.*|ADVERTISE|REPLICA_.*)")
+_NOT_INHERITED = re.compile(r"EXECUTOR_((.*_)?LISTEN|TOKENS?.*|TLS_.*|ADVERTISE|STORE|REPLICA_.*)")
 
 
 class LocalServer:
@@ -35,7 +35,9 @@ class LocalServer:
             )
         self._owner = os.getpid()
         with ExitStack() as stack:
-            self._socket = os.path.join(stack.enter_context(_private_folder()), "s")
+            folder = stack.enter_context(_private_folder())
+            self._socket = os.path.join(folder, "s")
+            settings = {"store": os.path.join(folder, "store"), **settings}
             self.address = f"unix:{self._socket}"
             # A file, since a pipe that nobody reads would fill up and block the server.
             self._log = stack.enter_context(tempfile.TemporaryFile())

@@ -17,7 +17,7 @@ from executor.engine.run import job
 from executor.engine.run.call import Call, Calls
 from executor.engine.run.place import Alone
 from executor.engine.run.program import Toolchains
-from executor.engine.sessions import files, listing
+from executor.engine.sessions import files, listing, snapshots
 from executor.engine.sessions.sessions import Sessions
 from executor.languages import Language
 from executor.sandbox.errors import SandboxError
@@ -46,6 +46,7 @@ class LocalService:
         self.calls, self.doors = Calls(scheduler), doors
         self._toolchains = Toolchains(languages, host.environment, policy)
         self._gradings = Gradings(scheduler, math.ceil(policy.most.cpu_cores))
+        sessions.before_loading.append(self.doors.restore)
         self._bash_version = ""
         self.makes_sandboxes = self.serves_sessions = False
 
@@ -105,7 +106,7 @@ class LocalService:
     ) -> pb.CreateSessionResponse:
         _check_serving(self.makes_sandboxes)
         give_doors = await self.doors.for_session(request)
-        session = await self.sessions.create(request, caller.tenant)
+        session = await self.sessions.create(request, caller)
         give_doors(session.description)
         return pb.CreateSessionResponse(session=session.describe())
 
@@ -134,8 +135,45 @@ class LocalService:
     async def delete_session(
         self, request: pb.DeleteSessionRequest, caller: Caller
     ) -> pb.DeleteSessionResponse:
-        await (await self.sessions.find(request.session_id, caller.tenant)).close()
+        await self.sessions.delete(request.session_id, caller.tenant)
         return pb.DeleteSessionResponse()
+
+    async def update_session(
+        self, request: pb.UpdateSessionRequest, caller: Caller
+    ) -> pb.UpdateSessionResponse:
+        session = await self.sessions.update(request, caller.tenant)
+        return pb.UpdateSessionResponse(session=session.describe())
+
+    async def pause_session(
+        self, request: pb.PauseSessionRequest, caller: Caller
+    ) -> pb.PauseSessionResponse:
+        session = await self.sessions.pause(request.session_id, caller)
+        return pb.PauseSessionResponse(session=session.description)
+
+    async def fork_session(
+        self, request: pb.ForkSessionRequest, caller: Caller
+    ) -> pb.ForkSessionResponse:
+        _check_serving(self.serves_sessions)
+        session = await self.sessions.fork(request, caller)
+        return pb.ForkSessionResponse(session=session.describe())
+
+    async def create_snapshot(
+        self, request: pb.CreateSnapshotRequest, caller: Caller
+    ) -> pb.CreateSnapshotResponse:
+        _check_serving(self.serves_sessions)
+        snapshot = await snapshots.create(self.sessions, request, caller)
+        return pb.CreateSnapshotResponse(snapshot=snapshot)
+
+    async def list_snapshots(
+        self, request: pb.ListSnapshotsRequest, caller: Caller
+    ) -> pb.ListSnapshotsResponse:
+        return await snapshots.list_page(self.sessions.stored().store, request, caller)
+
+    async def delete_snapshot(
+        self, request: pb.DeleteSnapshotRequest, caller: Caller
+    ) -> pb.DeleteSnapshotResponse:
+        await snapshots.delete(self.sessions.stored().store, caller.tenant, request.snapshot_id)
+        return pb.DeleteSnapshotResponse()
 
     async def upload_file(self, request: Streamed, caller: Caller) -> pb.UploadFileResponse:
         session = await self.sessions.find(request.first.session_id, caller.tenant)

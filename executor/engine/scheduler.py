@@ -106,7 +106,9 @@ class Scheduler:
         sandbox.on_close.append(lambda: self._passing.subtract([tenant]))
         return sandbox
 
-    async def take_lasting_sandbox(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
+    async def take_lasting_sandbox(
+        self, tenant: str, template: str, allowed: pb.Limits, *, patient: bool = False
+    ) -> Sandbox:
         """For a session. It counts as one until it is closed."""
         if self.sessions.over_quota(tenant):
             most = self.quotas.of(tenant).sessions
@@ -118,7 +120,7 @@ class Scheduler:
         if not self.sessions.try_take(tenant):
             raise Refusal(Reason.SERVER_BUSY, f"the server has its {self.sessions.most} sessions")
         try:
-            sandbox = await self._take(tenant, template, allowed, patient=False)
+            sandbox = await self._take(tenant, template, allowed, patient=patient)
         except BaseException:
             self.sessions.give_back(tenant)
             raise

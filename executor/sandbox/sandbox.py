@@ -134,6 +134,11 @@ class Sandbox:
             self._rank_for_oom()
             self.on_throttle()
 
+    def allow(self, allowance: Allowance) -> None:
+        """Changes its limits. Raises OSError if it uses more memory than the new one."""
+        self.allowance = allowance
+        self._apply()
+
     def set_weight(self, weight: float) -> None:
         self._weight = weight
         self._apply()

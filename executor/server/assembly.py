@@ -14,7 +14,7 @@ from executor.sandbox.host import blueprint, machine
 from executor.sandbox.host import installation as environment
 from executor.sandbox.host import setup as host
 
-from . import access, doors, sizing
+from . import access, doors, sizing, store
 from .settings import Settings
 
 
@@ -57,6 +57,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
             sizes.policy,
             idle_seconds=sizes.idle_seconds,
             most_idle_seconds=settings.max_idle_timeout,
+            keeping=store.keeping(settings, scheduler, code_environment),
         )
         engine = LocalService(prepared, sizes.policy, scheduler, sessions, known, ways_out)
         try:

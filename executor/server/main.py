@@ -20,12 +20,13 @@ from executor.server.cluster import router
 from executor.server.grpc.listener import Listener, listen
 from executor.server.telemetry import logs
 
-from . import assembly
+from . import assembly, store
 from .access import Access
 from .intake import Intake
 from .settings import Settings
 from .sizing import Sizing
 
+_LEAST_SAVE_SECONDS = 20
 _log = logging.getLogger(__name__)
 
 
@@ -63,6 +64,7 @@ class _Stop:
 async def serve(settings: Settings) -> None:
     """Raises HostError if this host cannot serve safely."""
     stop = _Stop(with_stdin=settings.stop_with_stdin)
+    settings = store.settle(settings)
     access = Access(settings)
     replicas = router.configure(settings, access)
     async with contextlib.AsyncExitStack() as stack:
@@ -99,6 +101,8 @@ async def serve(settings: Settings) -> None:
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
         await listener.set_healthy(False)
         await _drain(engine, routed, settings, stop)
+        if not stop.now:
+            engine.sessions.save_seconds = max(settings.shutdown_grace, _LEAST_SAVE_SECONDS)
     _log.info("stopped")
 
 
@@ -157,6 +161,7 @@ async def _drain(
     engine: LocalService, routed: router.Router | None, settings: Settings, stop: _Stop
 ) -> None:
     engine.makes_sandboxes, engine.serves_sessions = False, settings.drain_sessions
+    engine.sessions.drain(serving=settings.drain_sessions)
     _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
     deadline = time.monotonic() + settings.shutdown_grace
 

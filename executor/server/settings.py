@@ -29,6 +29,7 @@ def _reachable(address: Address) -> Address:
     return address
 
 
+NO_STORE = "off"
 HostAndPort = Annotated[Address, PlainValidator(_address)]
 Seconds = Annotated[float, Field(gt=0, le=365 * 86400)]
 Count = Annotated[int, Field(gt=0, lt=1 << 22)]
@@ -122,9 +123,20 @@ class Settings(BaseModel):
     max_output: OutputSize = ByteSize(16 << 20)
     """The most that an execution can ask for."""
     default_idle_timeout: Seconds | None = None
-    """Seconds that a session lives with no call. Default: 3600, or the maximum if that is less."""
-    max_idle_timeout: Seconds = 86400
-    """The most that a session can ask for."""
+    """Seconds that a session lives with no call. Default: three days, or an hour with no store."""
+    max_idle_timeout: Seconds = 30 * 86400
+    """The most that a session can ask for. It lowers the default too."""
+
+    store: Annotated[str, Field(min_length=1)] | None = None
+    """A folder, s3://BUCKET/PREFIX or off. Default: nsjail-executor/store in $XDG_STATE_HOME."""
+    store_quota: Annotated[ByteSize, Field(gt=0)] = ByteSize(50 << 30)
+    """What a tenant may have of snapshots, and again of stored sessions."""
+    save_after: Seconds = 30
+    """Seconds after its last call at which a session is saved."""
+    pause_after: Seconds = 3600
+    """Seconds after which an idle session moves to the store, and frees its sandbox."""
+    snapshot_lifetime: Seconds = 30 * 86400
+    """Seconds that a snapshot is kept, unless it asks for less."""
 
     total_memory: Memory | None = None
     """For all sandboxes together. Default: 90% of the machine's or container's, less 512MiB."""
@@ -136,7 +148,7 @@ class Settings(BaseModel):
     """Open sessions. Default: one for each 16MiB of the total, as far as descriptors allow."""
 
     shutdown_grace: Annotated[float, Field(ge=0, le=86400)] = 20
-    """Seconds that running calls get after SIGTERM."""
+    """Seconds that running calls get after SIGTERM. Saving sessions may take as long again."""
     drain_sessions: bool = False
     """Go on serving open sessions during that time."""
     stop_with_stdin: bool = False

@@ -11,7 +11,7 @@ from executor.sandbox.errors import HostError
 from executor.sandbox.host.machine import Machine
 from executor.v1 import executor_pb2 as pb
 
-from .settings import Settings
+from .settings import NO_STORE, Settings
 
 # The server and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
@@ -73,6 +73,7 @@ def size(settings: Settings, machine: Machine) -> Sizing:
     # Tenants who are below their share may pass a bound by half.
     room = descriptors // 2 // _DESCRIPTORS_EACH * 2 // 3 - running - 4 * settings.spares
     sessions = settings.max_sessions
+    idle = 3600.0 if settings.store == NO_STORE else 3 * 86400.0
     return Sizing(
         policy=LimitPolicy(default, most),
         total_memory_bytes=total,
@@ -82,7 +83,7 @@ def size(settings: Settings, machine: Machine) -> Sizing:
         cores=machine.cores,
         connections=min(descriptors // 5, 4096),
         sessions=max(min(total // (16 << 20), room, 10_000), 1) if sessions is None else sessions,
-        idle_seconds=_default(settings, "idle_timeout", 3600.0, settings.max_idle_timeout),
+        idle_seconds=_default(settings, "idle_timeout", idle, settings.max_idle_timeout),
     )
 
 

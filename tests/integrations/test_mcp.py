@@ -20,6 +20,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mistralai.extra.mcp.stdio import MCPClientSTDIO
 from PIL import Image
 
+import executor
 from examples import mcp_http_client
 from tests.integrations.script import PRIMES, check
 from tests.support import ROOT, start_server
@@ -305,6 +306,20 @@ async def test_a_named_session_is_taken_up_and_left_open(session):
     async with Client(command) as mcp:
         assert await text(mcp, code="x *= 7; x") == "42\n"
     assert session.run("x").result == "42"
+
+
+async def test_a_named_session_with_hosts_is_described_as_reaching_them():
+    with (
+        start_server("--allow-host", "127.0.0.1:9") as server,
+        executor.Client(server.address) as client,
+        client.session(hosts=["*"]) as session,
+    ):
+        command = stdio("--address", server.address)
+        command.env = THIS_TREE | {"EXECUTOR_SESSION": session.id}
+        async with Client(command) as mcp:
+            run_code = (await mcp.list_tools()).tools[0]
+    assert "reach only 127.0.0.1:9" in run_code.description
+    assert run_code.annotations.open_world_hint
 
 
 @pytest.mark.parametrize(("flags", "code"), [([], 125), (["--http", "127.0.0.1:0"], 2)])

@@ -57,7 +57,11 @@ def last_execution(server):
 def test_every_call_that_names_a_session_is_forwarded(far):
     methods = pb.DESCRIPTOR.services_by_name["ExecutorService"].methods_by_name
     calls = session_calls(far)
-    assert set(methods) - set(calls) == {"CreateSession", "GetServerInfo"}
+    naming = {
+        name for name, rpc in methods.items() if "session_id" in rpc.input_type.fields_by_name
+    }
+    # The first needs a tool that waits, and the others a store.
+    assert naming - set(calls) == {"AnswerToolCall", "CreateSnapshot", "PauseSession"}
     for call in calls.values():
         call()
     assert {refusal(call)[0] for call in calls.values()} == {"SESSION_NOT_FOUND"}

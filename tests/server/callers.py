@@ -131,5 +131,7 @@ def session_calls(session):
         "UploadFile": lambda: session.upload("a", b"a"),
         "DownloadFile": lambda: session.download("a"),
         "ListFiles": lambda: session.call("ListFiles"),
+        "UpdateSession": lambda: session.call("UpdateSession"),
+        "ForkSession": lambda: session.call("ForkSession"),
         "DeleteSession": lambda: session.call("DeleteSession"),
     }

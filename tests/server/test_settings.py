@@ -40,6 +40,9 @@ EXAMPLES = {
         "enforcement": ("cgroup", "cgroup"),
         "log_level": ("error", "error"),
         "default_timeout max_timeout default_idle_timeout max_idle_timeout": ("1.5", 1.5),
+        "save_after pause_after snapshot_lifetime": ("1.5", 1.5),
+        "store_quota": ("1KiB", 1024),
+        "store": ("s3://a/b", "s3://a/b"),
         "default_cores max_cores shutdown_grace": ("1.5", 1.5),
         "default_memory max_memory total_memory default_output max_output": ("32MiB", 32 * MIB),
         "default_processes max_processes max_running": ("7", 7),
@@ -137,7 +140,8 @@ def test_sizes_follow_the_machine():
     default, most = sizes.policy.default, sizes.policy.most
     assert (default.memory_bytes, default.disk_bytes, default.cpu_cores) == (2 * GIB, GIB, 1)
     assert (most.memory_bytes, most.disk_bytes, most.cpu_cores) == (8 * GIB, 4 * GIB, 4)
-    assert (default.timeout.seconds, most.timeout.seconds, sizes.idle_seconds) == (120, 3600, 3600)
+    assert (default.timeout.seconds, most.timeout.seconds) == (120, 3600)
+    assert (sizes.idle_seconds, size(store="off").idle_seconds) == (3 * 86400, 3600)
 
 
 def test_a_small_container_lowers_the_defaults():

@@ -263,6 +263,8 @@ class AsyncCodeTool:
             self._each_call |= RunOptions(
                 limits=Limits(**chosen), env=self.env, packages=self.packages
             )
+            if session.hosts:
+                self.hosts = [*session.hosts, *(self.hosts or ())]
             self._session, self.limits = session, replace(session.limits, **chosen)
         self._to_take_up = None
 
@@ -291,6 +293,7 @@ class AsyncCodeTool:
             await session.__aexit__()
             raise
         self._session, self.session_id = session, session.id
+        self._each_call["hosts"] = self.hosts  # With those of a session that this one replaces.
         return session
 
     def _note_loss(self) -> None:

@@ -280,6 +280,8 @@ class Session:
         """A secret: whoever holds it can use the session."""
         self.limits = Limits.from_proto(session.limits)
         self.labels = dict(session.labels)
+        self.hosts = list(session.hosts)
+        """What each of its calls may reach."""
         self.created_at = session.created_at.ToDatetime(UTC)
         self.expires_at = session.expires_at.ToDatetime(UTC)
         """If it stays idle. Like `paused`, as of when this object was made."""

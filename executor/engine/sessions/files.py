@@ -44,7 +44,7 @@ async def upload(
     path, size = check_path("path", as_typed(first.path)), first.size_bytes
     if size < OPEN_SIZE:
         raise bad_request("size_bytes", f"must not be negative, but is {size}")
-    async with session.use() as live, session.upload_turns:
+    async with session.use(changes=True) as live, session.upload_turns:
 
         def check_room(more: int) -> None:
             _check_room(live.sandbox, more)

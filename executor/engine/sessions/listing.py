@@ -1,13 +1,15 @@
-"""Finds sessions by their labels, a page at a time."""
+"""Finds sessions and snapshots by their labels, a page at a time."""
 
 import heapq
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from executor.engine.refusal import bad_request
 from executor.v1 import executor_pb2 as pb
 
 _MOST_LABELS, _MOST_LABEL_BYTES = 32, 4 << 10
-_PAGE_SESSIONS = 500
+_PAGE_SIZE = 500
+_Labelled = TypeVar("_Labelled", pb.Session, pb.Snapshot)
 
 
 def check_labels(labels: Mapping[str, str]) -> None:
@@ -20,13 +22,18 @@ def page(
     sessions: Iterable[pb.Session], request: pb.ListSessionsRequest
 ) -> pb.ListSessionsResponse:
     """A token is the last id of its page, so replicas' pages can be merged by this too."""
-    check_labels(request.labels)
-    wanted = dict(request.labels).items()
+    found, token = select(sessions, request.labels, request.page_token)
+    return pb.ListSessionsResponse(sessions=found, next_page_token=token)
+
+
+def select(
+    among: Iterable[_Labelled], labels: Mapping[str, str], after: str
+) -> tuple[list[_Labelled], str]:
+    """One page, and its token. Of two with the same id, the later counts."""
+    check_labels(labels)
+    wanted = dict(labels).items()
     found = {
-        each.id: each
-        for each in sessions
-        if each.id > request.page_token and wanted <= dict(each.labels).items()
+        each.id: each for each in among if each.id > after and wanted <= dict(each.labels).items()
     }
-    ids = heapq.nsmallest(_PAGE_SESSIONS, found)
-    token = ids[-1] if len(ids) == _PAGE_SESSIONS else ""
-    return pb.ListSessionsResponse(sessions=[found[each] for each in ids], next_page_token=token)
+    ids = heapq.nsmallest(_PAGE_SIZE, found)
+    return [found[each] for each in ids], ids[-1] if len(ids) == _PAGE_SIZE else ""

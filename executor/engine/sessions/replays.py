@@ -11,6 +11,7 @@ from executor.engine.run.job import Job
 
 _ID_BYTES, _ROW_BYTES = 8, 12
 _MOST_IDS = 1_000_000
+MOST_FINISHED_BYTES = _MOST_IDS * _ROW_BYTES
 _EARLY_SECONDS, _MOST_EARLY = 10, 1024
 # Of all sessions' last responses. Past it the oldest lose their bulk.
 _MOST_KEPT_BYTES = 64 << 20
@@ -58,7 +59,7 @@ class Replays:
             fingerprint = call.job.fingerprint
         elif (at := self.finished.rfind(_digest(job.request_id))) >= 0:
             fingerprint = bytes(self.finished[at + _ID_BYTES : at + _ROW_BYTES])
-        elif len(self.finished) >= _MOST_IDS * _ROW_BYTES:
+        elif len(self.finished) >= MOST_FINISHED_BYTES:
             raise bad_request("request_id", f"is past the {_MOST_IDS:,} that a session can have")
         else:
             return None

@@ -1,19 +1,20 @@
-"""A session: a lasting record, whose calls take turns in its sandbox."""
+"""A session: a lasting record, which may have a sandbox, in which its calls take turns."""
 
 import asyncio
 import contextlib
+import copy
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
+from typing import Protocol
 
 from executor.api.reasons import Reason
+from executor.engine import limits
 from executor.engine.refusal import Refusal, no_session
-from executor.engine.report.changes import Changes
 from executor.engine.run import recovery
-from executor.engine.run.background import Background
 from executor.engine.run.call import Call
 from executor.engine.run.place import Lease
+from executor.engine.store.store import Entry
 from executor.sandbox.errors import SandboxError
-from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
 from .replays import Replays
@@ -22,70 +23,161 @@ _MOST_CALLS = 64
 _THROTTLE_AFTER_SECONDS = 1.0
 
 
+class Home(Protocol):
+    async def wake(self, session: "Session") -> None:
+        """Gives a session that has been saved a sandbox."""
+
+    def on_end(self, session: "Session") -> None: ...
+
+
+def describe(id: str, options: pb.CreateSessionRequest, created_at: float) -> pb.Session:
+    description = pb.Session(
+        id=id, limits=options.limits, labels=options.labels, idle_timeout=options.idle_timeout
+    )
+    description.created_at.FromNanoseconds(round(created_at * 1e6) * 1000)
+    return description
+
+
 class Session:
     def __init__(
         self,
-        description: pb.Session,
+        id: str,
+        options: pb.CreateSessionRequest,
         *,
         tenant: str,
+        created_at: float,
         env: dict[str, str],
-        idle_seconds: float,
         replays: Replays,
-        on_end: Callable[["Session"], None],
+        home: Home,
     ) -> None:
-        self.id, self.limits, self._description = description.id, description.limits, description
-        self.tenant, self.env, self.replays = tenant, env, replays
-        self.rollback = True
+        """`options` has the limits and the idle timeout in force."""
+        self.id, self.options, self.limits = id, options, options.limits
+        self.tenant, self.env, self.replays, self._home = tenant, env, replays, home
+        self.created_at = created_at
+        # Its `packages`, `hosts` and `not_carried` are kept only here.
+        self._description = describe(id, options, created_at)
+        self.rollback = options.rollback or not options.HasField("rollback")
         self.upload_turns = asyncio.Semaphore(4)
-        self._idle_seconds, self._on_end = idle_seconds, on_end
-        self._live: Lease | None = None
-        self._ended = False
+        self.live: Lease | None = None
+        # Its place in the store, and the lock around changes to that.
+        self.entry: Entry | None = None
+        self.storing = asyncio.Lock()
+        # A save that nobody waits for. It gives way to a call.
+        self.chore: asyncio.Task[None] | None = None
+        # When a call or an upload last ended, and what that was at the last save.
+        self.changed_at = time.monotonic()
+        self.saved_change: float | None = None
+        self.lost_sandbox = False
+        self.ended = self.moved = False
+        self._waking: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()  # at the interpreter: a call's, or a save's
         self._calls: list[Call] = []  # the first has the sandbox
         self._users = 0  # transfers, which do not wait for calls
         self._idle_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
-    def move_into(self, sandbox: Sandbox) -> None:
-        background = Background(sandbox)
-        self._live = Lease(sandbox, Changes(sandbox, lasting=True), background)
-        sandbox.interpreter.on_output = background.on_output
-        sandbox.jail.on_loss.add(self._end_unless_called)
-        sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._end_unless_called))
+    def move_into(self, live: Lease) -> None:
+        self.live, sandbox = live, live.sandbox
+        assert live.background is not None
+        sandbox.interpreter.on_output = live.background.on_output
+        sandbox.jail.on_loss.add(self._tidy_unless_called)
+        sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._tidy_unless_called))
         if self.rollback:
             sandbox.keep_checkpoints()
         self._note_use()
 
     @property
+    def is_saved(self) -> bool:
+        return bool(self.entry and self.entry.record)
+
+    @property
     def goes_on(self) -> bool:
-        return not (self._ended or (self._live and self._live.sandbox.jail.ended.is_set()))
+        return not self.ended and (self.is_saved or not self._is_lost)
+
+    @property
+    def _is_lost(self) -> bool:
+        return bool(self.live and self.live.sandbox.jail.ended.is_set())
 
     @property
     def busy(self) -> bool:
-        return bool(self._users or self._calls)
+        return bool(self._users or self._calls or self._waking)
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.busy else time.monotonic() - self._idle_since
+
+    @property
+    def seconds_left(self) -> float:
+        return limits.seconds(self.options.idle_timeout) - self.idle_seconds
 
     @property
     def description(self) -> pb.Session:
-        left = self._idle_seconds - (0 if self.busy else time.monotonic() - self._idle_since)
-        self._description.expires_at.FromNanoseconds(time.time_ns() + int(left * 1e9))
-        return self._description
+        description = self._description
+        description.idle_timeout.CopyFrom(self.options.idle_timeout)
+        description.expires_at.FromNanoseconds(time.time_ns() + int(self.seconds_left * 1e9))
+        description.paused = self.live is None or self.moved
+        return description
+
+    def present_options(self) -> pb.CreateSessionRequest:
+        """What would make a session like this one, with all that it has installed since."""
+        options = copy.deepcopy(self.options)
+        options.packages[:], options.hosts[:] = self._description.packages, self._description.hosts
+        return options
+
+    def inherit(self, options: pb.CreateSessionRequest) -> None:
+        """From another's `present_options`."""
+        self._description.packages[:], self._description.hosts[:] = options.packages, options.hosts
 
     def describe(self) -> pb.Session:
         """Restarts the idle clock."""
-        self._idle_since = time.monotonic()
+        self._note_use()
         return self.description
 
     @contextlib.asynccontextmanager
-    async def use(self) -> AsyncIterator[Lease]:
+    async def use(self, *, changes: bool = False) -> AsyncIterator[Lease]:
         """Its sandbox. Meanwhile the session does not expire, and has its whole share of CPU."""
-        if self._live is None or not self.goes_on:
-            raise no_session()
         self._users += 1
+        if changes:
+            self.stop_chore()
         try:
-            self._live.sandbox.unthrottle()
-            yield self._live
+            if self._is_lost and self.is_saved:
+                self._leave_lost_sandbox()
+            if self.live is None and self.goes_on:
+                await self._wake()
+            if self.live is None or not self.goes_on:
+                raise self._gone()
+            self.live.sandbox.unthrottle()
+            yield self.live
         finally:
             self._users -= 1
             self._note_use()
+            if changes:
+                self.changed_at = self._idle_since
+
+    @contextlib.asynccontextmanager
+    async def hold(self, live: Lease) -> AsyncIterator[None]:
+        """The interpreter, alive and to oneself."""
+        async with self._turn:
+            if not self.goes_on:
+                raise self._gone()
+            live.sandbox.unthrottle()
+            if not live.sandbox.interpreter.alive:
+                with self.making("cannot replace the interpreter"):
+                    await recovery.revive(live)
+            yield
+
+    async def wait_for_calls(self) -> None:
+        """For those that it has now."""
+        for call in list(self._calls):
+            await call.answered.wait()
+
+    def stop_chore(self) -> None:
+        if self.chore and not self.chore.cancelling():
+            self.chore.cancel()
+
+    def rest(self) -> None:
+        """After work that was no use of it."""
+        self._set_timer(0)
 
     def interrupt(self, request_id: str) -> None:
         self._idle_since = time.monotonic()
@@ -97,23 +189,27 @@ class Session:
     async def close(self) -> None:
         """Calls in progress are answered first, as interrupted."""
         self.end()
-        for call in list(self._calls):
-            await call.answered.wait()
+        await self.wait_for_calls()
 
-    def end(self) -> None:
-        if not self._ended:
-            self._ended = True
-            self._on_end(self)
+    def end(self, *, moved: bool = False) -> None:
+        """If it has `moved`, it ends only here: what the store has of it stays."""
+        if not self.ended:
+            self.ended, self.moved = True, moved
+            self._home.on_end(self)
+            if self.chore is not asyncio.current_task():
+                self.stop_chore()
+            if self._waking:
+                self._waking.cancel()
             for call in self._calls:
                 call.interrupt()
         if self._timer:
             self._timer.cancel()
-        if self._live:
-            self._live.sandbox.interpreter.kill()
+        if self.live:
+            self.live.sandbox.interpreter.kill()
         if not self._calls:
             self.replays.forget_last()
-            if self._live:
-                self._live.sandbox.close()
+            if self.live:
+                self.live.sandbox.close()
 
     # As the place of its calls.
 
@@ -129,18 +225,15 @@ class Session:
 
     @contextlib.asynccontextmanager
     async def lend(self, tenant: str) -> AsyncIterator[Lease]:
-        async with self.use() as live:
+        async with self.use(changes=True) as live, self.hold(live):
             await live.changes.let_clock_tick()
-            if not live.sandbox.interpreter.alive:
-                with self.making("cannot replace the interpreter"):
-                    await recovery.revive(live)
             yield live
 
     def leave(self, call: Call) -> None:
         self._calls.remove(call)
         self.replays.finish(call)
-        if not self.goes_on:
-            self._end_unless_called()
+        if self.ended or self._is_lost:
+            self._tidy_unless_called()
 
     @contextlib.contextmanager
     def making(self, problem: str) -> Iterator[None]:
@@ -149,34 +242,64 @@ class Session:
             yield
         except (SandboxError, OSError) as error:
             if not self.goes_on:
-                raise no_session() from None
+                raise self._gone() from None
             raise Refusal(Reason.SERVER_BUSY, f"{problem}: {error}") from None
 
-    def _end_unless_called(self) -> None:
+    def _gone(self) -> Refusal:
+        if self.moved:
+            return Refusal(Reason.SESSION_MOVED, "the session has just moved to the store")
+        return no_session()
+
+    async def _wake(self) -> None:
+        """Once for all who wait, and to its end even if they leave."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._waking = None
+            if not task.cancelled():
+                task.exception()  # nobody may be left to ask
+
+        if not (waking := self._waking):
+            waking = self._waking = asyncio.create_task(self._home.wake(self))
+            waking.add_done_callback(on_done)
+        await asyncio.wait([waking])
+        if not waking.cancelled():
+            waking.result()
+
+    def _tidy_unless_called(self) -> None:
         """Calls find out for themselves what has happened, and the last to leave comes here."""
-        if not self._calls:
+        if self._calls:
+            return
+        if self.goes_on:
+            self._leave_lost_sandbox()
+        else:
             self.end()
+
+    def _leave_lost_sandbox(self) -> None:
+        """Its next call gets a new one, from the last save."""
+        if live := self.live:
+            self.live, self.lost_sandbox = None, True
+            self.stop_chore()
+            live.sandbox.close()
 
     def _note_use(self) -> None:
         """One timer serves many calls: it looks at the clock when it fires."""
         self._idle_since = time.monotonic()
-        soon = min(_THROTTLE_AFTER_SECONDS, self._idle_seconds)
+        soon = min(_THROTTLE_AFTER_SECONDS, limits.seconds(self.options.idle_timeout))
         if self._timer is None or self._timer.when() > asyncio.get_running_loop().time() + soon:
             self._set_timer(soon)
 
     def _set_timer(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
-        if not self._ended:
+        if not self.ended:
             self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_timer)
 
     def _on_timer(self) -> None:
-        left = self._idle_since + self._idle_seconds - time.monotonic()
-        if self.busy:
-            self._set_timer(_THROTTLE_AFTER_SECONDS)
-        elif left <= 0:
+        if (left := self.seconds_left) <= 0:
             self.end()
+        elif self.busy or self._turn.locked():
+            self._set_timer(min(_THROTTLE_AFTER_SECONDS, left))
         else:
             self._set_timer(left)
-            if self._live:
-                self._live.sandbox.throttle()
+            if self.live:
+                self.live.sandbox.throttle()

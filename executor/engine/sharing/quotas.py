@@ -15,6 +15,7 @@ class Quota(BaseModel):
     running: int | None = Field(default=None, ge=1)
     sessions: int | None = Field(default=None, ge=0)
     memory: ByteSize | None = Field(default=None, ge=16 << 20)
+    store: ByteSize | None = Field(default=None, ge=1)  # in place of --store-quota
     # The most that one request can ask for.
     max_timeout: float | None = Field(default=None, gt=0, le=365 * 86400)
     max_memory: ByteSize | None = Field(default=None, ge=16 << 20)

@@ -21,6 +21,7 @@ from ..runners.grading import cases
 from ..runners.python import cell, ending, failure, script
 from . import channel, checkpoint, doors, environment, preload, restart
 from .inbox import Inbox
+from .keeping import orders as keeping
 
 # Copies of the stdout and stderr pipes, for code that closes or redirects its own.
 _SAVED = {1: places.TO_SERVER + 1, 2: places.TO_SERVER + 2}
@@ -123,6 +124,9 @@ def _take_orders(*, has_run: bool) -> NoReturn:
                 _touch_pages()
         elif isinstance(order, Offer | UseLayers):
             doors.obey(order)
+        elif isinstance(order, keeping.ORDERS):
+            has_run = True  # starting anew would lose the variables that it loads
+            keeping.carry_out(order)
         elif isinstance(order, Warm):
             _warm_up(order.with_pandas)
     inbox.discard()

@@ -59,7 +59,10 @@ async def serve_stdio(client: AsyncClient, options: Options, session_id: str | N
         async def handle(_context: Context, name: str, arguments: dict[str, Any]) -> Content:
             return await _parse(calls, name, arguments).answer(tool, options)
 
-        server = _server([_definition(call, tool.description) for call in calls], handle)
+        definitions = [_definition(call, tool.description) for call in calls]
+        if tool.hosts:  # Those of the named session.
+            definitions[calls.index(tools.RunCode)].annotations = tools.REACHES_OUT
+        server = _server(definitions, handle)
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
 

@@ -25,6 +25,7 @@ _IN_SANDBOX = "Relative to the sandbox's working directory."
 # A host takes a tool that says nothing for destructive and open-world, and asks before each call.
 READS = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
 ADDS = types.ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
+REACHES_OUT = types.ToolAnnotations(read_only_hint=False, open_world_hint=True)
 DESTROYS = types.ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=False)
 
 

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from executor.guest.protocol import places
+from executor.guest.protocol.keeping import SERVERS_PACKAGES
 from executor.sandbox.errors import HostError
 
 GUEST = "/.executor/_executor"
@@ -107,6 +109,9 @@ def inspect(python: Path, extra_mounts: list[str], patterns: Iterable[str] = ())
     for link in _links_from(executable):
         _add(mounts, Mount(os.path.realpath(link), _without_alias(link), is_link=True))
     mounts.append(Mount(str(Path(places.__file__).parents[1]), GUEST))
+    if sys.prefix not in prefixes:  # variables are saved with the server's cloudpickle
+        saver = metadata.distribution("cloudpickle").locate_file("cloudpickle")
+        mounts.append(Mount(str(saver), f"{SERVERS_PACKAGES}/cloudpickle"))
     for text in extra_mounts:
         mounts.append(_operators_mount(text, mounts))
     return Environment(executable, version, mounts, import_path)

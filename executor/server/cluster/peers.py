@@ -59,6 +59,9 @@ class Peers:
     def in_use(self) -> bool:
         return any(peer.users for peer in self._peers.values())
 
+    def is_connected(self, address: str) -> bool:
+        return address in self._peers and self._peers[address].connected
+
     @contextlib.asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[Any]:
         """A stub on a live connection. A refusal from here means that nothing was sent."""

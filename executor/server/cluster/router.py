@@ -10,8 +10,9 @@ import grpc
 
 from executor.access.address import Address
 from executor.api.reasons import Reason
+from executor.engine.local import LocalService
 from executor.engine.refusal import Refusal, no_session
-from executor.engine.service import Caller, Service, Streamed, session_id_of
+from executor.engine.service import Caller, Streamed, session_id_of
 from executor.engine.sessions import listing
 from executor.sandbox.errors import HostError
 from executor.server import errors
@@ -21,9 +22,11 @@ from executor.v1 import executor_pb2 as pb
 
 from .peers import CONNECT_SECONDS, Peers
 from .session_ids import SessionIds
+from .whereabouts import Whereabouts
 
 _FORWARDED = "executor-forwarded"
 _PASSED_ON = ("authorization", "traceparent")
+_MOST_TRIES = 5  # to find a session that is on the move
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
@@ -46,18 +49,31 @@ def configure(settings: Settings, access: Access) -> tuple[SessionIds, Peers] | 
 
 class Router:
     def __init__(
-        self, local: Service, ids: SessionIds, peers: Peers, replicas: list[Address]
+        self, local: LocalService, ids: SessionIds, peers: Peers, replicas: list[Address]
     ) -> None:
         self._replicas = replicas
         self._local, self._ids, self.peers = local, ids, peers
+        self._where = Whereabouts(local.sessions, ids, peers)
 
     async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
         if rpc == "ListSessions" and _FORWARDED not in caller.headers:
             return await self._list_everywhere(request, caller)
-        if not (address := self._replica_for(request, caller)):
+        if not (session_id := self._session_to_find(request, caller)):
             return await self._local.call(rpc, request, caller)
-        async with self._forward(address, rpc, request, caller) as call:
-            return await call
+        if isinstance(request, Streamed):  # which can be sent only once, so it asks first
+            await self.call("GetSession", pb.GetSessionRequest(session_id=session_id), caller)
+        address = await self._where.guess(session_id, caller.tenant)
+        for _ in range(_MOST_TRIES):
+            try:
+                if not address:
+                    return await self._local.call(rpc, request, caller)
+                async with self._forward(address, rpc, request, caller) as call:
+                    return await call
+            except Refusal as refusal:
+                if address and isinstance(request, Streamed):
+                    raise
+                address = self._where.correct(session_id, address, refusal)
+        raise Refusal(Reason.SESSION_MOVED, "the session keeps moving")
 
     def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
         async def relay(address: str) -> AsyncGenerator[Any]:
@@ -65,8 +81,24 @@ class Router:
                 async for response in call:
                     yield response
 
-        address = self._replica_for(request, caller)
-        return relay(address) if address else self._local.stream(rpc, request, caller)
+        async def find(session_id: str) -> AsyncGenerator[Any]:
+            address, begun = await self._where.guess(session_id, caller.tenant), False
+            for _ in range(_MOST_TRIES):
+                source = relay(address) if address else self._local.stream(rpc, request, caller)
+                try:
+                    async with contextlib.aclosing(source):
+                        async for response in source:
+                            begun = True
+                            yield response
+                    return
+                except Refusal as refusal:
+                    if begun:
+                        raise
+                    address = self._where.correct(session_id, address, refusal)
+            raise Refusal(Reason.SESSION_MOVED, "the session keeps moving")
+
+        session_id = self._session_to_find(request, caller)
+        return find(session_id) if session_id else self._local.stream(rpc, request, caller)
 
     async def _list_everywhere(self, request: Any, caller: Caller) -> pb.ListSessionsResponse:
         """A list that lacked a replica's sessions would be a wrong one, so each must answer."""
@@ -103,11 +135,10 @@ class Router:
         pages = await asyncio.gather(*map(ask, found))
         return listing.page((each for page in (*pages, own) for each in page.sessions), request)
 
-    def _replica_for(self, request: Any, caller: Caller) -> str | None:
-        """None when this one is to answer. A call is forwarded at most once."""
-        if _FORWARDED in caller.headers:
-            return None
-        return self._ids.other_owner(session_id_of(request))
+    def _session_to_find(self, request: Any, caller: Caller) -> str:
+        """Empty when this one is to answer. What has been forwarded is not forwarded again."""
+        session_id = session_id_of(request)
+        return "" if _FORWARDED in caller.headers or self._where.is_here(session_id) else session_id
 
     @contextlib.asynccontextmanager
     async def _forward(
@@ -137,7 +168,9 @@ class Router:
                 failure = errors.from_grpc(error)
                 if isinstance(failure, Refusal) or failure.code not in _BROKEN:
                     raise failure from None
-                lives = await _has_session(stub, session_id_of(request), metadata)
+                session_id = session_id_of(request)
+                lives = await self._where.is_stored(session_id, caller.tenant)
+                lives = lives or await _has_session(stub, session_id, metadata)
                 raise _explain_break(rpc, session_lives=lives) from None
             finally:
                 call.cancel()

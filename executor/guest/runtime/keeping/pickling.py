@@ -41,6 +41,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, variables: dict[Any, Any]) -> None:
         super().__init__(file, protocol=5)
         self._reducers = dict(self.dispatch_table)
+        polars = sys.modules.get("polars")
+        self._frame, self._column = (getattr(polars, n, None) for n in ("DataFrame", "Series"))
         self._known = _shared_arrays(variables)  # how to make these, by id
         for module, name in _SINGLETONS:
             if (found := getattr(sys.modules.get(module), name, None)) is not None:
@@ -49,9 +51,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """Whatever is called to load an object is called through `build` and `fill`."""
         reduced: Any = self._known.get(id(value)) or self._reduce(value)
-        if not isinstance(reduced, tuple):  # it is found by its name
+        if isinstance(reduced, str) or reduced is NotImplemented:  # it is found by its name
             return reduced
-        make, arguments, state, items, pairs, setter = [*reduced, None, None, None, None][:6]
+        padded: list[Any] = [*reduced, None, None, None, None]
+        make, arguments, state, items, pairs, setter = padded[:6]
         filling = None if state is None else (setter, state)
         return rebuilding.build, (make, *arguments), filling, items, pairs, rebuilding.fill
 
@@ -76,6 +79,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuilding.lock, (_LOCKS[kind],)
         if kind.__name__ == "memmap" and isinstance(getattr(value, "base", None), mmap.mmap):
             return _reduce_memory_map(value)
+        # Polars would join a column's chunks on its threads, which a fork lacks.
+        if kind is self._frame and value.width:
+            return kind, (value.get_columns(),)
+        if kind is self._column:
+            return value.rechunk().__reduce_ex__(5)
         reducer = self._reducers.get(kind)
         return reducer(value) if reducer else value.__reduce_ex__(5)
 

@@ -1,0 +1,181 @@
+"""Takes a session's files and variables out of its sandbox, and puts them into a new one."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, size_text
+from executor.engine.run.place import Lease
+from executor.engine.store.records import Contents
+from executor.guest.protocol.keeping import FILES, VARIABLES, Flush, Moved, Pack, Unpack
+from executor.sandbox import processes
+from executor.sandbox.errors import SandboxError
+from executor.sandbox.sandbox import Sandbox
+
+from . import flow
+from .flow import FlowError
+
+# Takes the bytes of the part that it is told the name of.
+Sink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
+
+_FLUSH_SECONDS = 10
+_SPARE_BYTES, _SPARE_PROCESSES = 64 << 20, 4
+_NAMES_TOLD = 30
+
+
+async def take_out(live: Lease, sink: Sink, *, files_will_do: bool) -> Contents:
+    """The sandbox must be running no call. With `files_will_do`, it may leave the variables out."""
+    sandbox, worker, given = live.sandbox, live.sandbox.interpreter, live.sandbox.allowance
+    async with _room(sandbox):
+        answers = await _flush(sandbox)
+        contents = Contents(
+            had_processes=has_processes(live),
+            notes=live.notes,
+            rolled_back=live.rolled_back,
+            variables_lost=worker.generation != live.known_generation,
+        )
+        try:
+            # By a worker of its own, so that nothing that the code has done can get in the way.
+            packer = await sandbox.add_interpreter()
+            try:
+                async with flow.start(packer, Pack(FILES)) as packing:
+                    await sink(FILES, packing.chunks(given.disk_bytes + _SPARE_BYTES))
+            finally:
+                sandbox.dismiss(packer)
+        except (FlowError, SandboxError, OSError) as error:
+            raise Refusal(Reason.NOT_SAVED, f"cannot copy the files: {error}") from None
+        try:
+            if not answers:
+                raise FlowError("the interpreter does not answer")
+            async with flow.start(worker, Pack(VARIABLES)) as packing:
+                await sink(VARIABLES, packing.chunks(4 * given.memory_bytes))
+        except (FlowError, OSError) as error:
+            if files_will_do and not sandbox.jail.ended.is_set():
+                return contents.model_copy(update={"variables_lost": True})
+            raise Refusal(Reason.NOT_SAVED, f"cannot copy the variables: {error}") from None
+    return contents.model_copy(update={"not_carried": packing.left_out})
+
+
+def has_processes(live: Lease) -> bool:
+    """Whether earlier calls have left any running."""
+    if not (live.background and live.sandbox.interpreter.alive):
+        return False
+    live.background.note_processes()
+    found = filter(None, map(processes.stat, live.background.roots))
+    return any(each.state != b"Z" and not each.killed for each in found)
+
+
+def is_still(live: Lease) -> bool:
+    """Whether nothing in the sandbox can change without a call."""
+    worker = live.sandbox.interpreter
+    return worker.alive and len(processes.threads(worker.pids[0])) == 1 and not has_processes(live)
+
+
+class Arrival:
+    """Fills a new sandbox: `put` each part, files first, and then `tell` its first response."""
+
+    def __init__(self, live: Lease) -> None:
+        self._live = live
+        self._not_loaded: list[str] = []
+        self._problem = ""
+
+    async def put(self, part: str, chunks: AsyncIterator[bytes]) -> None:
+        sandbox = self._live.sandbox
+        source_failed = False
+
+        async def watched() -> AsyncIterator[bytes]:
+            nonlocal source_failed
+            try:
+                async for chunk in chunks:
+                    yield chunk
+            except FlowError:
+                source_failed = True
+                raise
+
+        try:
+            async with _room(sandbox), flow.start(sandbox.interpreter, Unpack(part)) as unpacking:
+                await unpacking.feed(watched())
+            if not sandbox.interpreter.alive:
+                raise FlowError("they do not fit into the session's memory")
+            self._not_loaded = unpacking.left_out
+        except FlowError as error:
+            if source_failed:
+                raise
+            self._judge(part, error)
+            sandbox.interpreter.kill()  # the first call gets a clean one, and `state_lost`
+            self._problem = str(error)
+        except OSError as error:
+            raise Refusal(Reason.SERVER_BUSY, f"cannot load the {part}: {error}") from None
+
+    def _judge(self, part: str, error: FlowError) -> None:
+        """Raises unless it is best to go on without the variables."""
+        sandbox = self._live.sandbox
+        if sandbox.jail.ended.is_set() or sandbox.closed:
+            raise Refusal(Reason.NOT_SERVING, "the sandbox was lost as it was being filled")
+        if sandbox.shortage:
+            raise Refusal(Reason.SERVER_BUSY, f"cannot load the {part}: {sandbox.shortage}")
+        if part == FILES and (error.errno == errno.ENOSPC or not sandbox.interpreter.alive):
+            room = size_text(sandbox.allowance.disk_bytes)
+            raise Refusal(Reason.WORKSPACE_FULL, f"the files do not fit into {room}")
+        if part == FILES:
+            raise Refusal(Reason.SNAPSHOT_DAMAGED, f"cannot unpack the files: {error}")
+
+    def tell(self, contents: Contents) -> list[str]:
+        """Returns the names of the variables that are missing."""
+        live, missing = self._live, [*contents.not_carried, *self._not_loaded]
+        live.notes, live.rolled_back = [*contents.notes, *live.notes], contents.rolled_back
+        if contents.variables_lost:
+            live.known_generation = -1
+        if self._problem:
+            live.notes.append(f"The saved variables could not be loaded: {self._problem}.")
+        if missing:
+            names = ", ".join(repr(name)[1:-1] for name in missing[:_NAMES_TOLD])
+            more = f" and {len(missing) - _NAMES_TOLD} more" * (len(missing) > _NAMES_TOLD)
+            live.notes.append(
+                "The session was restored from a copy. These variables could not be copied, and"
+                f" must be made again: {names}{more}."
+            )
+        if contents.had_processes:
+            live.notes.append("The session was restored from a copy, without background processes.")
+        live.notes = list(dict.fromkeys(live.notes))[-20:]
+        return missing
+
+
+async def _flush(sandbox: Sandbox) -> bool:
+    """Whether the worker answers."""
+    with sandbox.interpreter.exchange(Moved, lambda _: None) as exchange:
+        sandbox.interpreter.tell(Flush())
+        with contextlib.suppress(TimeoutError):
+            return bool(await asyncio.wait_for(exchange.answer(), _FLUSH_SECONDS))
+    return False
+
+
+@contextlib.asynccontextmanager
+async def _room(sandbox: Sandbox) -> AsyncIterator[None]:
+    """Pickling copies pages, which must not get a session killed that fits its limit."""
+    usual = sandbox.allowance
+    try:
+        sandbox.allow(
+            dataclasses.replace(
+                usual,
+                memory_bytes=2 * usual.memory_bytes + _SPARE_BYTES,
+                processes=usual.processes + _SPARE_PROCESSES,
+            )
+        )
+        yield
+    finally:
+        try:
+            with contextlib.suppress(OSError):
+                for _ in range(100):  # for what has been killed to give its memory back
+                    most = usual.memory_bytes + sandbox.checkpoint_bytes
+                    if sandbox.closed or sandbox.meter.memory_bytes(exact_above=most) <= most:
+                        break
+                    await asyncio.sleep(0.01)
+        finally:
+            try:
+                sandbox.allow(usual)
+            except OSError:  # the code has kept the room for itself
+                sandbox.interpreter.kill()

@@ -1,0 +1,147 @@
+"""Moves one part of a session, its files or its variables, out of a worker or into one.
+
+The bytes are hostile, and opaque here. They pass through a pipe, a chunk at a time.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import AsyncIterator
+
+from executor.guest.protocol import keeping
+from executor.guest.protocol.frames import Message
+from executor.guest.protocol.keeping import LeftOut, Moved, Pack, Pipe, Ready, Unpack
+from executor.sandbox.interpreter import Interpreter
+
+_CHUNK_BYTES = 1 << 20
+# In all, of waiting for the worker. Waiting for the store does not count.
+_PATIENCE_SECONDS = 300
+_STOP_SECONDS = 2
+
+
+class FlowError(Exception):
+    """The worker could not, or would not. The text may be the code's own."""
+
+    def __init__(self, problem: str, errno: int = 0) -> None:
+        super().__init__(repr(problem[: keeping.TEXT_CHARACTERS])[1:-1])
+        self.errno = errno
+
+
+@contextlib.asynccontextmanager
+async def start(worker: Interpreter, order: Pack | Unpack) -> AsyncIterator["Flow"]:
+    """Leaving early closes the pipe, which stops the worker."""
+    flow = Flow(worker, outward=isinstance(order, Pack))
+    with contextlib.closing(flow), worker.exchange(Moved, flow.on_message) as exchange:
+        flow.answer = asyncio.create_task(exchange.answer())
+        flow.answer.add_done_callback(lambda _: flow.wake())
+        worker.tell(order)
+        try:
+            yield flow
+        finally:
+            flow.hang_up()
+            try:
+                await asyncio.wait([flow.answer], timeout=_STOP_SECONDS)
+            finally:
+                flow.answer.cancel()
+
+
+class Flow:
+    answer: "asyncio.Task[Moved | None]"
+
+    def __init__(self, worker: Interpreter, *, outward: bool) -> None:
+        self._worker, self._outward = worker, outward
+        self._loop = asyncio.get_running_loop()
+        self._ours, self._theirs = os.pipe() if outward else reversed(os.pipe())
+        os.set_blocking(self._ours, False)
+        with contextlib.suppress(OSError):  # the user's pipes have their share of pages
+            fcntl.fcntl(self._ours, fcntl.F_SETPIPE_SZ, _CHUNK_BYTES)
+        self._woken = asyncio.Event()
+        self._patience: float = _PATIENCE_SECONDS
+        self.left_out: list[str] = []
+
+    async def chunks(self, most_bytes: int) -> AsyncIterator[bytes]:
+        """All that the worker packs. Raises FlowError in the end if that is not the whole."""
+        while self._ours >= 0:
+            try:
+                if not (chunk := os.read(self._ours, _CHUNK_BYTES)):
+                    break
+            except BlockingIOError:
+                if self.answer.done():  # the code may hold the pipe open
+                    break
+                await self._wait()
+                continue
+            if (most_bytes := most_bytes - len(chunk)) < 0:
+                raise FlowError("they are far larger than the session's limits")
+            yield chunk
+            await asyncio.sleep(0)
+        await self._finish()
+
+    async def feed(self, chunks: AsyncIterator[bytes]) -> None:
+        """Takes them all, even if the worker does not: their source may find them damaged."""
+        async for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest and not self.answer.done():
+                try:
+                    rest = rest[os.write(self._ours, rest) :]
+                except BlockingIOError:
+                    await self._wait()
+                except BrokenPipeError:
+                    break
+        self.hang_up()
+        await self._finish()
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, Ready) and self._theirs >= 0:
+            with contextlib.suppress(OSError):  # it said so without reading its orders
+                self._worker.tell_with(Pipe(), [self._theirs])
+            self._close_theirs()
+        elif isinstance(message, LeftOut) and len(self.left_out) < keeping.MOST_NAMES:
+            self.left_out.append(message.name[: keeping.TEXT_CHARACTERS])
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def hang_up(self) -> None:
+        if self._ours >= 0:
+            self._stop_watching()
+            os.close(self._ours)
+            self._ours = -1
+            self.wake()
+
+    def close(self) -> None:
+        self.hang_up()
+        self._close_theirs()
+
+    def _close_theirs(self) -> None:
+        if self._theirs >= 0:
+            os.close(self._theirs)
+            self._theirs = -1
+
+    async def _finish(self) -> None:
+        if not (await asyncio.wait([self.answer], timeout=self._patience))[0]:
+            raise FlowError(f"it took more than {_PATIENCE_SECONDS} s")
+        if self.answer.cancelled() or not (moved := self.answer.result()):
+            raise FlowError("the interpreter died")
+        if moved.problem:
+            raise FlowError(moved.problem, moved.errno)
+
+    async def _wait(self) -> None:
+        """Until the pipe is ready, the worker has answered, or this end is closed."""
+        started = time.monotonic()
+        self._woken.clear()
+        (self._loop.add_reader if self._outward else self._loop.add_writer)(self._ours, self.wake)
+        timer = self._loop.call_later(self._patience, self.wake)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+            self._stop_watching()
+        self._patience -= time.monotonic() - started
+        if self._patience <= 0:
+            raise FlowError(f"it took more than {_PATIENCE_SECONDS} s")
+
+    def _stop_watching(self) -> None:
+        if self._ours >= 0:
+            (self._loop.remove_reader if self._outward else self._loop.remove_writer)(self._ours)

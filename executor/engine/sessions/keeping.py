@@ -1,0 +1,303 @@
+"""Keeps sessions beyond their sandboxes: when each is saved, moved to the store and taken up."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, no_session
+from executor.engine.store.records import Record, Save
+from executor.engine.store.store import HELD_MARGIN_SECONDS, SESSIONS, Entry, Overtaken, Store
+from executor.sandbox.tasks import spawn
+
+from . import carrying, saves
+from .session import Session
+
+_CHORES_AT_ONCE, _CHORES_WHEN_LEAVING = 4, 16
+_RETRY_SECONDS = 60
+_SWEEP_SECONDS = 600
+_RENEW_SECONDS = HELD_MARGIN_SECONDS / 3
+# A session that has only just been used would come straight back.
+_LEAST_IDLE_SECONDS = 10
+_REMOVAL_SECONDS = 5
+_log = logging.getLogger(__name__)
+
+
+class Elsewhere(Refusal):
+    """Another replica has the session."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(Reason.SESSION_MOVED, "another replica has the session")
+        self.address = address
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds."""
+
+    save_after: float
+    pause_after: float
+    snapshot_lifetime: float
+
+
+async def _nobody(holder: str) -> str | None:
+    return None
+
+
+class Keeping:
+    def __init__(self, store: Store, times: Times, holder: str) -> None:
+        self.store, self.times = store, times
+        # What records call this server, and the address of another that is still there.
+        self.holder = holder
+        self.address_of: Callable[[str], Awaitable[str | None]] = _nobody
+        # While the server stops: whether it takes no more up, and moves its own out.
+        self.stopping = self.leaving = False
+        # By folder: a session on its way in or out. Whoever wants it waits.
+        self._under_way: dict[str, asyncio.Task[Any]] = {}
+        self._unremoved: dict[str, Entry] = {}  # that the store could not be asked to remove
+        self._chores: set[asyncio.Task[None]] = set()
+        self._not_before: dict[Session, float] = {}  # after a failure
+        self._loops: list[asyncio.Task[None]] = []
+
+    def start(self, sessions: Iterable[Session]) -> None:
+        self._loops = [spawn(self._watch(sessions)), spawn(self._sweep())]
+
+    async def close(self, sessions: Iterable[Session], seconds: float) -> None:
+        """Moves all to the store. One that is not there in time keeps its last save."""
+        self.stopping = self.leaving = True
+        turns = asyncio.Semaphore(_CHORES_WHEN_LEAVING)
+        for loop in self._loops:
+            loop.cancel()
+
+        async def leave(session: Session) -> None:
+            await session.wait_for_calls()
+            if session.chore:
+                await asyncio.wait([session.chore])
+            async with turns:
+                await self._try(session, self.pause(session, whatever_happens=True))
+
+        # Those with the most to lose first.
+        tasks = [spawn(leave(each)) for each in sorted(sessions, key=_is_unchanged) if seconds]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*tasks, return_exceptions=True)
+                await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+        if seconds and (left := sum(each.goes_on for each in sessions)):
+            _log.warning("sessions were not saved", extra={"sessions": left})
+        for task in (rest := [*tasks, *self._chores, *self._under_way.values()]):
+            task.cancel()
+        await asyncio.gather(*rest, return_exceptions=True)
+
+    # Coming back.
+
+    async def take_up(self, tenant: str, id: str, make: Callable[[Entry], Session]) -> None:
+        """Claims a stored session, unless that is under way. Either way, look for it again."""
+        folder = self.store.entry(tenant, SESSIONS, id).folder
+        if under_way := self._under_way.get(folder):
+            await asyncio.wait([under_way])
+        elif folder in self._unremoved:
+            raise no_session()
+        else:
+            await asyncio.shield(self._begin(folder, self._claim(tenant, id, make)))
+
+    async def _claim(self, tenant: str, id: str, make: Callable[[Entry], Session]) -> None:
+        entry = await self.store.find(tenant, SESSIONS, id)
+        if not (entry and (record := entry.record)):
+            raise no_session()
+        if record.holder and (address := await self.address_of(record.holder)):
+            raise Elsewhere(address)
+        if self.stopping:
+            raise Refusal(Reason.SESSION_MOVED, "the server is stopping")
+        save = record.save.model_copy(update={"stale": record.save.stale or bool(record.holder)})
+        finished = await saves.read_calls(self.store, entry, save)
+        with contextlib.suppress(Overtaken):
+            claim = record.model_copy(update={"holder": self.holder, "save": save})
+            await self.store.commit(entry, claim)
+            make(entry).replays.finished = finished
+
+    # Going.
+
+    async def save(self, session: Session, *, files_will_do: bool) -> None:
+        if not (live := session.live):
+            return
+        entry = session.entry = session.entry or self.store.entry(
+            session.tenant, SESSIONS, session.id
+        )
+        # A commit removes every part that it does not name, so one save is written at a time.
+        await session.storing.acquire()
+        try:
+            async with session.hold(live):
+                change = session.changed_at
+                save = await saves.write(
+                    self.store, entry, session, live, files_will_do=files_will_do, calls=True
+                )
+        except BaseException:
+            session.storing.release()
+            raise
+        finally:
+            session.rest()
+        # In a task of its own: no call waits for it, and none cuts it off.
+        commit = asyncio.create_task(self._commit(session, save, self.holder))
+        commit.add_done_callback(lambda _: session.storing.release())
+        commit.add_done_callback(_look_at)
+        await asyncio.shield(commit)
+        session.saved_change = change
+        session.description.not_carried[:] = save.contents.not_carried
+
+    async def pause(self, session: Session, *, whatever_happens: bool = False) -> None:
+        """Frees its sandbox and lets any server take it, unless it has been used meanwhile."""
+        if session.live and not (_is_unchanged(session) and carrying.is_still(session.live)):
+            await self.save(session, files_will_do=whatever_happens or self.leaving)
+        used = session.busy or (session.live and session.saved_change != session.changed_at)
+        if session.ended or (used and not whatever_happens):
+            return
+        assert session.entry is not None
+        session.end(moved=True)
+        await asyncio.shield(self._begin(session.entry.folder, self._release(session)))
+
+    async def _release(self, session: Session) -> None:
+        async with session.storing:
+            await self._commit(session, current_save(session), holder="")
+
+    async def _commit(self, session: Session, save: Save, holder: str) -> None:
+        assert session.entry is not None
+        record = Record(
+            id=session.id,
+            request=session.present_options().SerializeToString(),
+            created_at=session.created_at,
+            expires_at=time.time() + session.seconds_left,
+            save=save,
+            holder=holder,
+        )
+        try:
+            await self.store.commit(session.entry, record)
+        except Overtaken:
+            _log.warning("another server has taken a session over")
+            session.end(moved=True)
+            raise Refusal(Reason.SESSION_MOVED, "another server has the session") from None
+
+    def forget(self, session: Session) -> None:
+        """It has ended. Unless it has only moved, what is stored of it goes too."""
+        self._not_before.pop(session, None)
+        if (entry := session.entry) and not session.moved:
+            self._unremoved[entry.folder] = entry
+            self._begin(entry.folder, self._remove(entry, session.storing))
+
+    async def removed(self, tenant: str, id: str) -> None:
+        """Waits a little for that. A store that is down is asked again later."""
+        if removal := self._under_way.get(self.store.entry(tenant, SESSIONS, id).folder):
+            await asyncio.wait([removal], timeout=_REMOVAL_SECONDS)
+
+    async def _remove(self, entry: Entry, storing: asyncio.Lock) -> None:
+        async with storing:
+            await self.store.remove(entry)
+        self._unremoved.pop(entry.folder, None)
+
+    def _begin(self, folder: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def on_done(_: object) -> None:
+            if self._under_way.get(folder) is task:
+                del self._under_way[folder]
+
+        task = self._under_way[folder] = asyncio.create_task(work)
+        task.add_done_callback(on_done)
+        task.add_done_callback(_look_at)
+        return task
+
+    # What nobody has asked for.
+
+    def relieve(self, sessions: Iterable[Session]) -> None:
+        """Memory or places are short: moves the longest idle of these to the store."""
+        least = min(_LEAST_IDLE_SECONDS, self.times.save_after)
+        idle = [each for each in sessions if each.live and each.idle_seconds >= least]
+        for session in sorted(idle, key=lambda each: -each.idle_seconds):
+            if len(self._chores) < _CHORES_AT_ONCE and self._is_free(session):
+                self._start_chore(session, self.pause(session))
+                return
+
+    async def _watch(self, sessions: Iterable[Session]) -> None:
+        while True:
+            for session in sessions:
+                most = _CHORES_WHEN_LEAVING if self.leaving else _CHORES_AT_ONCE
+                if self._due(session) and self._is_free(session):
+                    while len(self._chores) >= most:
+                        await asyncio.wait(self._chores, return_when=asyncio.FIRST_COMPLETED)
+                    if self._is_free(session) and (chore := self._due(session)):
+                        self._start_chore(session, chore(session))
+            await asyncio.sleep(0.05 if self.leaving else min(self.times.save_after / 4, 0.5))
+
+    def _due(self, session: Session) -> Callable[[Session], Coroutine[Any, Any, None]] | None:
+        times, record = self.times, session.entry and session.entry.record
+        if not session.busy:
+            # With no sandbox it only waits here in case a call follows.
+            after = times.pause_after if session.live else min(times.pause_after, times.save_after)
+            if self.leaving or session.idle_seconds >= after:
+                return self.pause
+            quiet = time.monotonic() - session.changed_at >= times.save_after
+            if quiet and session.live and not _is_unchanged(session):
+                return self._save_unasked
+        if record and time.time() + session.seconds_left - record.expires_at > _RENEW_SECONDS:
+            return self._renew
+        return None
+
+    async def _save_unasked(self, session: Session) -> None:
+        await self.save(session, files_will_do=True)
+
+    async def _renew(self, session: Session) -> None:
+        """Or the record of a session that is never idle for long would expire."""
+        async with session.storing:
+            await self._commit(session, current_save(session), self.holder)
+
+    def _is_free(self, session: Session) -> bool:
+        waits = not self.leaving and self._not_before.get(session, 0) > time.monotonic()
+        return session.goes_on and not (session.chore or waits)
+
+    def _start_chore(self, session: Session, work: Coroutine[Any, Any, None]) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            work.close()  # in case it never started
+            self._chores.remove(task)
+            session.chore = None
+
+        session.chore = spawn(self._try(session, work))
+        session.chore.add_done_callback(on_done)
+        self._chores.add(session.chore)
+
+    async def _try(self, session: Session, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except (Refusal, OSError) as error:
+            if session.goes_on:
+                cause = {"caller": session.tenant, "cause": str(error)}
+                _log.warning("cannot save a session", extra=cause)
+                pause = min(_RETRY_SECONDS, 2 * self.times.save_after)
+                self._not_before[session] = time.monotonic() + pause
+                if self.leaving:
+                    await asyncio.sleep(0.5)
+
+    async def _sweep(self) -> None:
+        while True:
+            with contextlib.suppress(Refusal, FileNotFoundError):  # the store has logged it
+                for entry in list(self._unremoved.values()):
+                    if entry.folder not in self._under_way:
+                        await self._remove(entry, asyncio.Lock())
+                await self.store.sweep()
+            await asyncio.sleep(min(_SWEEP_SECONDS, self.times.pause_after))
+
+
+def current_save(session: Session) -> Save:
+    assert session.entry is not None and session.entry.record is not None
+    save = session.entry.record.save
+    return save.model_copy(update={"stale": True}) if session.lost_sandbox else save
+
+
+def _is_unchanged(session: Session) -> bool:
+    return session.saved_change == session.changed_at
+
+
+def _look_at(task: asyncio.Task[Any]) -> None:
+    """Whoever started it may have left. A refusal is no news then."""
+    if not task.cancelled() and not isinstance(error := task.exception(), Refusal | None):
+        _log.error("a change to the store failed", exc_info=error)

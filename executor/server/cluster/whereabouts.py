@@ -1,0 +1,69 @@
+"""Which replica has a session: the one that made it, until it has been through the store."""
+
+import asyncio
+import contextlib
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.sessions.keeping import Elsewhere
+from executor.engine.sessions.sessions import Sessions
+from executor.engine.store.store import SESSIONS
+from executor.server.errors import Relayed
+
+from .peers import Peers
+from .session_ids import SessionIds
+
+_MOST_REMEMBERED = 20_000
+# A slow store must not hold up calls to sessions that are live.
+_STORE_SECONDS = 1
+
+
+class Whereabouts:
+    def __init__(self, sessions: Sessions, ids: SessionIds, peers: Peers) -> None:
+        self._sessions, self._ids, self._peers = sessions, ids, peers
+        self._moved: dict[str, str] = {}  # addresses by session id, the newest last
+        if sessions.keeping:
+            # Signed as an id is, since whoever can write to the store must not choose an address.
+            sessions.keeping.holder, sessions.keeping.address_of = ids.new(), self._address_of
+
+    def is_here(self, session_id: str) -> bool:
+        return session_id in self._sessions
+
+    async def guess(self, session_id: str, tenant: str) -> str | None:
+        """None for this replica, which knows how to ask the store."""
+        address = self._moved.get(session_id) or self._ids.other_owner(session_id)
+        # It can take seconds to find that a replica is gone.
+        if address and not self._peers.is_connected(address):
+            return None if await self.is_stored(session_id, tenant) else address
+        return address
+
+    def correct(self, session_id: str, asked: str | None, refusal: Refusal) -> str | None:
+        """Where to ask next. Raises the refusal if it is the answer."""
+        unreachable = refusal.reason is Reason.SESSION_NOT_FOUND and type(refusal) is not Relayed
+        if isinstance(refusal, Elsewhere):
+            self._moved[session_id] = refusal.address
+            if len(self._moved) > _MOST_REMEMBERED:
+                del self._moved[next(iter(self._moved))]
+            return refusal.address
+        if asked and (unreachable or refusal.reason is Reason.SESSION_MOVED):
+            self._moved.pop(session_id, None)
+            return None
+        raise refusal
+
+    async def is_stored(self, session_id: str, tenant: str) -> bool:
+        if keeping := self._sessions.keeping:
+            with contextlib.suppress(Refusal, TimeoutError):
+                finding = keeping.store.find(tenant, SESSIONS, session_id)
+                return bool(await asyncio.wait_for(finding, _STORE_SECONDS))
+        return False
+
+    async def _address_of(self, holder: str) -> str | None:
+        if address := self._ids.other_owner(holder):
+            try:
+                async with self._peers.connect(address):
+                    pass
+            except Refusal as refusal:
+                if refusal.reason is Reason.SESSION_NOT_FOUND:
+                    return None
+                raise
+        return address
