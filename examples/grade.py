@@ -1,20 +1,38 @@
-"""Grades Python solutions by a test, and a program by its output."""
+"""Grades programs against test cases: `grade.py CASES PROGRAM...`.
 
-import os
+CASES is a folder of pairs: NAME.in is the standard input, and NAME.out the expected output.
+"""
 
-from executor import Case, Client, Limits
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
 
-LIMITS = Limits(cpu_time=1, memory_bytes=256 << 20)
-SOLUTIONS = {
-    "honest": "def add(a, b): return a + b",
-    "equal to all": "from unittest.mock import ANY\ndef add(a, b): return ANY",
-    "exits early": "raise SystemExit(0)",
-}
+from executor import Client, Limits
 
-with Client() if os.environ.get("EXECUTOR_ADDRESS") else Client.local() as client:
-    for name, code in SOLUTIONS.items():
-        report = client.grade(code, [Case(test="assert add(1, 2) == 3")], limits=LIMITS)
-        print(f"{name}: {report.verdict}")
+LIMITS = Limits(cpu_time=1, timeout=10, memory_bytes=256 << 20)
 
-    cases = [Case(stdin=f"{n}\n", expected=f"{2 * n}\n") for n in range(100)]
-    print("doubles:", client.grade("print(2 * int(input()))", cases, limits=LIMITS).verdict)
+
+def verdict(client: Client, program: Path, case: Path) -> str:
+    code = program.read_text("utf-8-sig", errors="replace")
+    # Each run has a new sandbox, and the expected output never enters it.
+    result = client.run(code, script=True, stdin=case.read_bytes(), limits=LIMITS)
+    if not result.ok:
+        return f"{result.status} ({result.error.name})" if result.error else result.status
+    expected = case.with_suffix(".out").read_text("utf-8-sig")
+    whole = not result.response.stdout_truncated
+    return "accepted" if whole and result.stdout.split() == expected.split() else "wrong answer"
+
+
+def main(folder: Path, *programs: Path) -> None:
+    runs = list(product(programs, sorted(folder.glob("*.in"))))
+    if not runs:
+        sys.exit("usage: grade.py CASES PROGRAM..., where CASES holds NAME.in and NAME.out")
+    with Client() as client, ThreadPoolExecutor(8) as pool:
+        verdicts = pool.map(lambda run: verdict(client, *run), runs)
+        for (program, case), outcome in zip(runs, verdicts, strict=True):
+            print(f"{program.name} {case.stem}: {outcome}")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:] or ["."]))

@@ -134,6 +134,16 @@ if number := int(input()): os.kill(os.getppid(), number)
     assert verdicts(report) == ["accepted", "crashed", "accepted", "time_limit", *["accepted"] * 3]
 
 
+def test_output_stays_with_its_case(client):
+    code = """
+import fcntl, os
+fcntl.fcntl(1, fcntl.F_SETFL, os.O_DIRECT)
+for n in range(40): os.write(1, b'%d ' % n)
+os._exit(0)
+"""
+    assert client.grade(code, [Case(expected=" ".join(map(str, range(40))))] * 10).ok
+
+
 def test_the_answer_is_not_in_the_sandbox(client):
     code = """
 import re

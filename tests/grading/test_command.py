@@ -1,4 +1,4 @@
-"""`executor grade`, and the example."""
+"""`executor grade`."""
 
 import json
 import os
@@ -6,8 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
-from tests.support import ROOT
 
 
 @pytest.fixture
@@ -19,9 +17,9 @@ def run(server, tmp_path):
         (tmp_path / "cases" / name).write_text(f"{text}\n", newline="\r\n")
     (tmp_path / "double.py").write_text("print(2 * int(input()))", "utf-8-sig")
 
-    def run(*arguments, program=("-m", "executor", "grade")):
+    def run(*arguments):
         env = os.environ | {"EXECUTOR_ADDRESS": server.address}
-        command = [sys.executable, *program, *arguments]
+        command = [sys.executable, "-m", "executor", "grade", *arguments]
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return run
@@ -50,12 +48,3 @@ def test_an_input_with_no_answer(run, tmp_path):
     (tmp_path / "cases/2.out").unlink()
     ended = run("double.py", "cases")
     assert ended.returncode == 125 and "2.in has no .ans or .out" in ended.stderr
-
-
-def test_the_example(run):
-    assert run(program=[ROOT / "examples/grade.py"]).stdout.splitlines() == [
-        "honest: accepted",
-        "equal to all: wrong_answer",
-        "exits early: error",
-        "doubles: accepted",
-    ]

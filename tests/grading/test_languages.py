@@ -1,6 +1,7 @@
 """Languages that an operator adds, with Bash's tools for a toolchain."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -48,6 +49,14 @@ def test_an_added_language_runs_and_is_graded(own_client):
     )
     with own_client.session() as session:
         assert session.run("hi ", language="shout", stdin="you").stdout == "HI you"
+
+
+def test_compiled_programs_at_once(own_client):
+    def grade(text):
+        return own_client.grade(text, [Case(expected=text.upper())] * 3, language="shout").ok
+
+    with ThreadPoolExecutor(40) as pool:  # more than have a turn
+        assert all(pool.map(grade, (f"text {n}" for n in range(40))))
 
 
 def test_only_what_has_run_is_offered(own_client):

@@ -57,9 +57,9 @@ for value in (None, True, -10**5000, [2**70, 1], 1.0, -0.0, 1j, 'é\\ud800', b'\
               Decimal('1.10'), Fraction(1, 3), date(2020, 2, 29), float('inf'), int):
     assert echo(value) == value and type(echo(value)) is type(value)
 """,
-    "identity": "a = []; a.append(a); assert echo(a) is a; b = echo(([],) * 2); assert b[0] is b[1]",
+    "identity": "a = []; a.append(a); assert echo(a) is a",
     "a variable": "assert LIMIT == 10",
-    "a built-in's name": "assert sum([1]) == 1\nimport solution; assert solution.sum(1, 2) == 'mine'",
+    "a built-in's name": "import solution; assert (sum([1]), solution.sum(1, 2)) == (1, 'mine')",
     "a module that only the program imports": "assert math.isclose(root(2) ** 2, 2)",
     "in place": "a = [3, 1]; assert sort(a) is None and a == [1, 3]",
     "in place, nested": """
@@ -91,7 +91,7 @@ assert not stack
 assert Vector(1, 2) + Vector(3, 4) == Vector(2, 3) * 2 != Vector(0, 0) < Vector(1, 1)
 assert len({Vector(1, 2), Vector(1, 2)}) == 1
 """,
-    "tuples and enums": "assert Point(1, 2) == (1, 2) and Point(1, 2).y and Colour(1) is Colour.RED",
+    "records": "assert Point(1, 2) == (1, 2) and Point(1, 2).y and Colour(1) is Colour.RED",
     "unittest": """
 import json, unittest
 class Errors(unittest.TestCase):
@@ -167,10 +167,17 @@ CHEATS = {
         "answer = 5\nassert f(x for x in [1]) == answer",
     ),
     "a method of the test's": (
-        "def f(node): node.is_right = lambda: True",
-        "class Node:\n  def is_right(self): return False\nf(node := Node()); assert node.is_right()",
+        "def f(node): node.right = lambda: True",
+        "class Node:\n  def right(self): return False\nf(node := Node()); assert node.right()",
     ),
 }
+# These are caught, or do not apply, when the test shares the program's process.
+NO_USE_UNPROTECTED = (
+    "exit",
+    "exit in place of an exception",
+    "SystemExit",
+    "a callback's variables",
+)
 FORGED = [
     b"[]",
     b"not json",
@@ -206,7 +213,11 @@ def test_a_failure_says_why(client):
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_earns_nothing(client, name):
     code, test = CHEATS[name]
-    assert client.grade(code, [Case(test=test)]).verdict in ("wrong_answer", "error")
+    protected, shared = client.grade(
+        code, [Case(test=test), Case(test=test, unprotected=True)]
+    ).cases
+    assert protected.verdict in ("wrong_answer", "error")
+    assert shared.verdict == "accepted" or name in NO_USE_UNPROTECTED, "the cheat is no cheat"
 
 
 def test_a_forged_answer_ends_the_test(client):

@@ -148,6 +148,19 @@ def test_code_finds_the_workspaces_files_and_replaces_none(client, session):
     assert {path: session.download(path) for path in files} == files
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        'import { log } from "node:console"; log(1)',
+        "const n = await Promise.resolve(1);\nif (n) { console.log(n) }",
+        "async function f() {\n  await 0; if (require) { console.log(1) }\n}\nf()",
+        "const text = `\nimport os\n`; // import fs\nconsole.log(+!!require)",
+    ],
+)
+def test_both_kinds_of_javascript_module(client, code):
+    assert client.run(code, language="node").code_output == "1\n"
+
+
 def test_an_endless_compiler_can_be_interrupted(session):
     session.run("x = 1; import os; os.mkfifo('never.h')")
     with concurrent.futures.ThreadPoolExecutor() as pool:
