@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import uv
 from packaging.requirements import Requirement
@@ -24,7 +23,7 @@ from .cache import Work, failure
 _SECONDS = 300  # for one run of uv
 _COMPILER_BYTES = 1 << 30
 _ADDED = re.compile(r"^ \+ ([a-z0-9-]+==[\w.!+]+)$", re.MULTILINE)
-_URL = re.compile(r"\w+://[^\s`)]+")
+_URL = re.compile(r"\S+://\S+")
 # How the server itself reaches the index.
 _PASSED_ON = re.compile("(?i)(https?|all|no)_proxy|SSL_(CERT_(FILE|DIR)|CLIENT_CERT)")
 _PROJECTS = {"PIL": "pillow", "sklearn": "scikit-learn"}
@@ -102,11 +101,9 @@ class Index:
         return said
 
     def _explain(self, said: str) -> str:
-        """In uv's words, with nothing of the index's address."""
+        """In uv's words, without the index's URL, any part of which may be a secret."""
         lines = [line for line in said.splitlines() if not line.startswith("Using ")]
-        text, parts = _URL.sub("the index", " ".join(lines)), urlsplit(self._url)
-        for secret in filter(None, (parts.password or parts.username, parts.hostname)):
-            text = text.replace(secret, "***").replace(unquote(secret), "***")
+        text = _URL.sub("the index", " ".join(lines))
         text = " ".join(text.encode("ascii", "ignore").decode().split())
         if clashes := [pin for pin in self._fixed if re.search(rf"\b{re.escape(pin)}", text)]:
             return f"{', '.join(clashes[:5])} is preloaded, and cannot be replaced. {text[:900]}"

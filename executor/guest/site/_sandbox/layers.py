@@ -49,13 +49,18 @@ def try_to_record(shared: list[str]) -> None:
         os.write(2, f"The packages cannot be put to use: {error}\n".encode())
 
 
+def _is_layer(folder: str) -> bool:
+    """Also one of the sandbox that a snapshot was taken in."""
+    return os.path.dirname(folder) in (WHEELS, "/.executor/packages")
+
+
 def refresh() -> None:
     layers, earlier = listed(), list(_in_use)
     # The second case: the code has put back a `sys.path` from before.
     if layers == earlier and all(layer in sys.path for layer in layers):
         return
     _in_use[:] = layers
-    path = [folder for folder in sys.path if folder not in earlier and folder not in layers]
+    path = [each for each in sys.path if not _is_layer(str(each))]
     # Ahead of the environment's packages, behind the standard library.
     ahead = (n for n, each in enumerate(path) if str(each).endswith("-packages"))
     at = next(ahead, len(path))
