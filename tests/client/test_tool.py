@@ -349,6 +349,23 @@ def test_taking_up_an_ended_session_starts_another_and_says_so(make_tool, client
         make_tool(session_id="")
 
 
+def test_a_conversation_outlives_a_server_that_stops_under_its_code(tmp_path):
+    address = f"unix:{tmp_path}/socket"
+    flags = ("--listen", address, "--store", str(tmp_path / "store"), "--shutdown-grace", "1")
+    with Client(address) as client, ThreadPoolExecutor() as pool:
+        with start_server(*flags) as first:
+            tool = CodeTool(client)
+            run(tool, "x = 42")
+            reply = pool.submit(run, tool, BUSY)
+            wait_until_busy(client.attach(tool.session_id))
+            first.process.terminate()
+            first.process.wait()
+        with start_server(*flags), tool:
+            assert "not run again" in reply.result().text
+            assert "are gone" not in reply.result().text
+            assert run(tool, "x").result.result == "42"
+
+
 def test_parallel_tasks_run_in_order(server):
     async def main():
         async with AsyncClient(server.address) as client, AsyncCodeTool(client) as tool:

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from executor.client import AsyncClient, AsyncCodeTool, BadRequestError
 
 # A server's longest idle timeout, by default. A handle that outlives its session gets a new one.
-_FORGET_SECONDS = 24 * 3600
+_FORGET_SECONDS = 30 * 24 * 3600
 
 
 class Handles:
