@@ -14,7 +14,8 @@ from executor.engine.doors.doors import Doors
 from executor.engine.grading import plan
 from executor.engine.grading.grading import Gradings
 from executor.engine.run import job
-from executor.engine.run.call import Call, Calls
+from executor.engine.run.call import Call
+from executor.engine.run.calls import Calls
 from executor.engine.run.place import Alone
 from executor.engine.run.program import Toolchains
 from executor.engine.sessions import files, listing, snapshots

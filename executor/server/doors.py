@@ -15,7 +15,8 @@ from executor.sandbox.egress import hosts
 from executor.sandbox.egress.egress import Egress
 from executor.sandbox.errors import HostError
 from executor.sandbox.host import bytecode
-from executor.sandbox.host.installation import Environment, Mount
+from executor.sandbox.host.installation import Environment
+from executor.sandbox.host.mounts import Mount
 
 from .settings import Settings
 

@@ -15,10 +15,9 @@ from executor.engine.refusal import Refusal
 from executor.engine.report import response
 from executor.engine.report.changes import is_large, off_loop_if
 from executor.engine.report.outcome import Outcome
-from executor.engine.scheduler import Scheduler, Ticket
+from executor.engine.scheduler import Ticket
 from executor.engine.service import Caller
 from executor.guest.protocol.messages import TRACEBACK_BYTES, Done
-from executor.sandbox.tasks import spawn
 from executor.v1 import executor_pb2 as pb
 
 from . import compiling, recovery, writing
@@ -39,54 +38,6 @@ class Phase(enum.IntEnum):
     REPORTING = enum.auto()  # its changed files are read, and all is fitted into the response
     SENDING = enum.auto()  # until each caller who waits has the response, or has left
     DONE = enum.auto()
-
-
-class Calls:
-    """Those in progress."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._calls: set[Call] = set()
-        self.observers: list[Observer] = []
-        # Set while the server drains.
-        self._may_start: Callable[[Job, bool], bool] = lambda job, in_session: True
-
-    def start(
-        self,
-        job: Job,
-        place: Place,
-        caller: Caller,
-        *,
-        streamed: bool,
-        passage: Passage | None = None,
-    ) -> "Call":
-        """Each runs in a task of its own, so that no caller's leaving can cut it off midway."""
-        if not self._may_start(job, place.goes_on):
-            raise Refusal(Reason.NOT_SERVING, "the server is stopping")
-        ticket = self._scheduler.admit(caller, job.size)
-        call = Call(job, place, caller, ticket, streamed=streamed, passage=passage)
-        try:
-            place.enter(call)
-        except Refusal:
-            ticket.release()
-            raise
-        call.attend(caller)
-        self._calls.add(call)
-        spawn(call.live(self.observers, self._calls.remove))
-        return call
-
-    def drain(self, may_start: Callable[[Job, bool], bool]) -> None:
-        """Turns away the calls that wait, and those to come, unless they may still start."""
-        self._may_start = may_start
-        for call in self._calls:
-            if call.phase is Phase.QUEUED and not may_start(call.job, call.place.goes_on):
-                call.shut_down()
-
-    async def shut_down(self) -> None:
-        for call in self._calls:
-            call.shut_down()
-        for call in list(self._calls):
-            await call.answered.wait()
 
 
 class Call:
@@ -204,8 +155,6 @@ class Call:
             if ended := await self._write(lease, files):
                 return ended
             execution = self._new_execution(lease, limits)
-            if self._interrupted:  # while it waited for the sandbox
-                asyncio.get_running_loop().call_soon(execution.stop, pb.STATUS_INTERRUPTED)
             step = compiling.run(execution, lease.sandbox, program, self.job.env, is_last=alone)
             compilation.CopyFrom(await step)
             inputs = files + compiling.take_build(lease.sandbox, compilation) if alone else []
@@ -248,8 +197,6 @@ class Call:
         between_calls, interpreter.on_output = interpreter.on_output, collector.on_output
         try:
             async with self._open_doors(lease):
-                if self._interrupted:  # as they opened
-                    asyncio.get_running_loop().call_soon(execution.stop, pb.STATUS_INTERRUPTED)
                 await execution.run(exchange, [self.job.order(is_last=not background)])
             interpreter.read_output()
         finally:
@@ -312,10 +259,8 @@ class Call:
             moment.FromNanoseconds(self._now())
 
     def _announce(self) -> None:
-        self.job, self._execution = (
-            self.job.without_content(),
-            None,
-        )  # a session keeps its last call
+        # A session keeps its last call.
+        self.job, self._execution = self.job.without_content(), None
         if self._passage:
             self._passage.close()
         if self._events:
@@ -327,6 +272,8 @@ class Call:
     def _new_execution(self, lease: Lease, limits: pb.Limits) -> Execution:
         execution = self._execution = Execution(lease.sandbox, limits, lease.background)
         self._stop = functools.partial(execution.stop, pb.STATUS_INTERRUPTED)
+        if self._interrupted:
+            self._stop()
         return execution
 
     def _now(self) -> int:

@@ -17,6 +17,7 @@ from executor.api.reasons import Reason
 from executor.engine.limits import seconds
 from executor.engine.refusal import Refusal
 from executor.guest.protocol.frames import Message
+from executor.guest.protocol.messages import Done
 from executor.sandbox import processes
 from executor.sandbox.interpreter import Exchange
 from executor.sandbox.sandbox import Sandbox
@@ -66,7 +67,9 @@ class Execution:
         self.shortage = ""  # why it met a memory limit lower than its own, if it did
 
     async def run(self, exchange: Exchange[_Answer], orders: Iterable[Message]) -> _Answer | None:
-        """None if the worker ended with no answer."""
+        """None if the worker ended with no answer, or if this was stopped before it began."""
+        if self.state is State.OVER:
+            return None
         try:
             if self._background:
                 self._background.note_processes()
@@ -98,6 +101,9 @@ class Execution:
 
     def stop(self, verdict: pb.Status.ValueType) -> None:
         """Interrupts the code, and kills it if it has not answered after a grace."""
+        if self.state is State.NEW:
+            self.state, self.verdict = State.OVER, verdict
+            self._answer = Done(0)
         if self.state is not State.RUNNING or self._exchange.over:
             return
         self.state, self.verdict = State.STOPPING, verdict

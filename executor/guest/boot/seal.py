@@ -10,20 +10,26 @@ import os
 import resource
 import socket
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..protocol import frames, places
 from ..protocol.messages import Fork, Sealed
 from . import linux
-from .linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 
 USER = 1000  # what the code sees as its uid and gid
 DESCRIPTORS = 1024
 
-# One tmpfs is mounted at _STAGE and holds all of these. The last bind covers the stage itself.
-_STAGE = "/dev/shm"
-_FOLDERS = {"workspace": places.WORKSPACE, "tmp": "/tmp", "home": places.HOME, "shm": _STAGE}
+# What the mount policy's steps can do. It is in sandbox/host/mounts.py.
+STEPS: dict[str, Callable[..., None]] = {
+    "mount": linux.mount,
+    "detach": linux.detach,
+    "read-only": linux.make_tree_read_only,
+    "folder": os.mkdir,
+    "folders": lambda path: os.makedirs(path, exist_ok=True),
+    "file": lambda path: os.close(os.open(path, os.O_CREAT)),
+}
 # The kernel counts the last three for a whole host user, which sandboxes may share.
 _RLIMITS = {
     resource.RLIMIT_CORE: 1,  # at 0, the host would still start its crash reporter on the process
@@ -48,33 +54,15 @@ class Plan:
     """What the template works out once for all of its seals."""
 
     seccomp_filter: bytes
-    own_proc: bool
     last_capability: int
-    # Files of /proc that tell of the host's secrets.
-    masked: list[str]
-    # Read-only mounts that a private folder would hide, each with its place on the stage.
-    rebinds: list[tuple[str, str]]
+    steps: dict[str, list[list[Any]]]
 
 
 def prepare(config: dict[str, Any]) -> Plan:
     """Runs in the template."""
-    # nsjail's read-only binds leave mounts beneath them writable.
-    for mount in config["mounts"]:
-        linux.make_tree_read_only(mount)
+    _take_steps(config["steps"]["template"])
     with open("/proc/sys/kernel/cap_last_cap") as file:
-        last_capability = int(file.read())
-    return Plan(
-        seccomp_filter=bytes.fromhex(config["seccomp_filter"]),
-        own_proc=config["own_proc"],
-        last_capability=last_capability,
-        masked=[path for path in ("/proc/cmdline", "/proc/keys") if os.path.exists(path)],
-        rebinds=[
-            (mount, f"{_STAGE}/{name}{mount.removeprefix(folder)}")
-            for mount in config["mounts"]
-            for name, folder in _FOLDERS.items()
-            if mount.startswith(f"{folder}/")
-        ],
-    )
+        return Plan(bytes.fromhex(config["seccomp_filter"]), int(file.read()), config["steps"])
 
 
 def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
@@ -97,12 +85,12 @@ def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
 
     if mounts is None:
         linux.unshare(linux.CLONE_NEWNS)
-        _mount_files(plan, order.disk_bytes)
+        _take_steps(plan.steps["files"], order.disk_bytes)
         mounts = os.open("ns/mnt", os.O_RDONLY, dir_fd=myself)
     else:
         linux.setns(mounts, linux.CLONE_NEWNS)
         linux.unshare(linux.CLONE_NEWNS)
-    _mount_kernel_views(plan)
+    _take_steps(plan.steps["worker"])
     workspace = os.open(places.WORKSPACE, os.O_PATH | os.O_DIRECTORY)
     disk = linux.fspick(places.WORKSPACE)  # so that one spare fits any size of disk
 
@@ -147,33 +135,13 @@ def _hand_over(channel: int, handles: dict[str, int]) -> None:
     linux.close_all_but(1, 2, *ends)
 
 
-def _mount_files(plan: Plan, disk_bytes: int) -> None:
-    options = f"size={disk_bytes},nr_inodes={places.MOST_INODES},mode=700"
-    # A file's time of access is the only trace that mapping it leaves.
-    linux.mount("tmpfs", _STAGE, "tmpfs", MS_NOSUID | MS_NODEV | linux.MS_STRICTATIME, options)
-    for name in _FOLDERS:
-        os.mkdir(f"{_STAGE}/{name}")
-    for mount, staged in plan.rebinds:
-        if os.path.isdir(mount):
-            os.makedirs(staged, exist_ok=True)
+def _take_steps(steps: list[list[Any]], disk_bytes: int = 0) -> None:
+    for name, *arguments in steps:
+        if name == "disk":
+            target, flags, options = arguments
+            linux.mount("tmpfs", target, "tmpfs", flags, f"size={disk_bytes},{options}")
         else:
-            os.makedirs(os.path.dirname(staged), exist_ok=True)
-            os.close(os.open(staged, os.O_CREAT))
-        linux.mount(mount, staged, "", MS_BIND | MS_REC)
-    for name, folder in _FOLDERS.items():
-        linux.mount(f"{_STAGE}/{name}", folder, "", MS_BIND | MS_REC)
-
-
-def _mount_kernel_views(plan: Plan) -> None:
-    options = "newinstance,ptmxmode=0666,max=8"
-    linux.mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, options)
-    if plan.own_proc:
-        flags = MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC
-        linux.mount("proc", "/proc", "proc", flags, "hidepid=invisible")
-        for path in plan.masked:
-            linux.mount("/dev/null", path, "", MS_BIND)
-    elif os.path.exists("/proc/self"):
-        linux.detach("/proc")
+            STEPS[name](*arguments)
 
 
 def _write(folder: int, name: str, text: str) -> None:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 
 from executor.guest.protocol import doors
-from executor.sandbox.host.installation import GUEST
+from executor.sandbox.host.mounts import GUEST
 
 from .hosts import Host
 

@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf.text_encoding import CEscape
 from nsjail import bundled_nsjail
 
 from executor.guest.protocol import places
 from executor.sandbox.errors import HostError
 
 from . import seccomp
-from .installation import GUEST, Environment
+from .installation import Environment
+from .mounts import GUEST, for_nsjail, for_the_seal, quoted
 from .users import Users
 
 _PACKAGE = Path(__file__).parents[2]
@@ -51,34 +51,18 @@ def draw(
     lines = [
         fixed,
         users.nsjail_config(),
-        f"seccomp_policy_file: {_quoted(str(configs.absolute() / 'jail.kafel'))}",
-        f"envar: {_quoted(f'PATH={path}')}",
+        f"seccomp_policy_file: {quoted(str(configs.absolute() / 'jail.kafel'))}",
+        f"envar: {quoted(f'PATH={path}')}",
         f'envar: "PYTHONPATH={GUEST}/site"',
-        # The seal writes id maps through this one, then covers it or takes it away.
-        'mount { dst: "/proc" rw: true '
-        + ('fstype: "proc" }' if own_proc else 'src: "/proc" is_bind: true }'),
+        *for_nsjail(environment.mounts, own_proc=own_proc, for_watchdog=for_watchdog),
     ]
-    if for_watchdog:
-        # It too reads as zeros, but cannot be mapped as shared memory that no one counts.
-        lines.append('mount { src: "/dev/full" dst: "/dev/zero" is_bind: true }')
-    for mount in environment.mounts:
-        kind = "is_symlink: true" if mount.is_link else "is_bind: true nosuid: true nodev: true"
-        kind += " mandatory: false" * mount.is_optional
-        lines.append(
-            f"mount {{ src: {_quoted(mount.source)} dst: {_quoted(mount.target)} {kind} }}"
-        )
     second_filter = seccomp.compile_filter(configs / "sandbox.toml", for_watchdog=for_watchdog)
     return Blueprint(
         nsjail=nsjail or bundled_nsjail(),
         nsjail_config="\n".join(lines),
         python=environment.python,
         seal_config={
-            "mounts": [m.target for m in environment.mounts if not (m.is_link or m.is_optional)],
+            "steps": for_the_seal(environment.mounts, own_proc=own_proc),
             "seccomp_filter": second_filter.hex(),
-            "own_proc": own_proc,
         },
     )
-
-
-def _quoted(text: str) -> str:
-    return f'"{CEscape(os.fsencode(text), as_utf8=False)}"'

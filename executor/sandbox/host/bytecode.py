@@ -17,7 +17,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from .installation import GUEST, Environment, Mount
+from .installation import Environment
+from .mounts import GUEST, Mount
 
 IN_JAIL = "/.executor/bytecode"
 _COMPILER = Path(__file__).with_name("compile_missing.py")

@@ -1,0 +1,211 @@
+"""The mount policy: all that code sees of the host, and all that it has for itself.
+
+nsjail makes the jail's mounts once for each template. The seal then takes each sandbox's steps.
+"""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from google.protobuf.text_encoding import CEscape
+
+from executor.guest.boot import linux
+from executor.guest.boot.linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
+from executor.guest.protocol import places
+from executor.guest.protocol.keeping import SERVERS_PACKAGES
+from executor.sandbox.errors import HostError
+
+GUEST = "/.executor/_executor"
+
+# Of the host, read-only.
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
+# No secrets live in these, and ordinary programs need them.
+_ETC = (
+    *("alternatives", "fonts", "ld.so.cache", "mime.types", "os-release"),
+    *("protocols", "services", "ssl/certs"),
+)
+# Not the whole prefix, which may be a project's folder or hold a pip.conf with a password.
+_IN_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg")
+# What conda's libraries read there in place of /usr/share and /etc.
+_IN_CONDA = ("etc/fonts", "fonts", "share", "ssl/cacert.pem", "ssl/cert.pem")
+# Read-only too, which still lets a device be written, but not the times of the host's file.
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom")
+
+# The jail's own. The template's scratch space is covered in each sandbox.
+_SCRATCH = {"/tmp": "size=16m,mode=1777", places.HOME: "size=16m,mode=1777"}
+_SCRATCH |= {"/dev/shm": "size=1m,mode=1777", places.WORKSPACE: "", "/dev/pts": ""}
+_LINKS = {
+    places.WORKSPACE_ALIAS: "../workspace",
+    "/home/user": "../workspace",  # where code that was written for E2B works
+    "/dev/random": "urandom",
+    "/dev/ptmx": "pts/ptmx",
+    "/dev/fd": "/proc/self/fd",
+    **{
+        f"/dev/{name}": f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout", "stderr"))
+    },
+    # Found on the PATH before the real pip, which would spend a minute looking for a network.
+    **dict.fromkeys(("/.executor/bin/pip", "/.executor/bin/pip3"), "../_executor/pip.sh"),
+}
+_FILES = {
+    "/etc/passwd": "sandbox:x:1000:1000::/home/sandbox:/bin/bash\n"
+    "nobody:x:65534:65534::/:/bin/false\n",
+    "/etc/group": "sandbox:x:1000:\nnogroup:x:65534:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 ip6-localhost\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "/etc/gitconfig": "[user]\nname = sandbox\nemail = sandbox@localhost\n",  # for `git commit`
+}
+
+# Each sandbox's own. One tmpfs at _STAGE holds all of these. The last bind covers the stage itself.
+_STAGE = "/dev/shm"
+_PRIVATE = {"workspace": places.WORKSPACE, "tmp": "/tmp", "home": places.HOME, "shm": _STAGE}
+# Files of /proc that tell of the host's secrets.
+_MASKED = ("/proc/cmdline", "/proc/keys")
+_RESERVED = ("/dev", "/proc", "/.executor")
+
+# The name of one of `seal.STEPS`, and its arguments.
+Step = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A read-only view of the host's `source` at `target`, or a link there to `source`."""
+
+    source: str
+    target: str
+    is_link: bool = False
+    # Left out if the source has gone. It has no mounts beneath it.
+    is_optional: bool = False
+
+
+def of_the_host(python: str, prefixes: list[str], patterns: Iterable[str]) -> list[Mount]:
+    """For an interpreter with its prefixes. `patterns` name what other languages need."""
+    mounts = [
+        Mount(os.readlink(path), path, is_link=True) if os.path.islink(path) else Mount(path, path)
+        for path in _SYSTEM
+        if os.path.exists(path)
+    ]
+    wanted = [f"/etc/{name}" for name in _ETC]
+    wanted += [path for pattern in patterns for path in sorted(glob.glob(pattern))]
+    for prefix in (*prefixes, *map(os.path.realpath, prefixes)):
+        is_conda = os.path.isdir(os.path.join(prefix, "conda-meta"))
+        wanted += [os.path.join(prefix, part) for part in _IN_PREFIX + _IN_CONDA * is_conda]
+    more = [Mount(path, _without_alias(path)) for path in wanted if os.path.exists(path)]
+    more += [Mount(os.path.realpath(at), _without_alias(at), True) for at in _links_from(python)]
+    for mount in more:
+        if not any(Path(mount.target).is_relative_to(other.target) for other in mounts):
+            mounts.append(mount)
+    mounts.append(Mount(str(Path(places.__file__).parents[1]), GUEST))
+    if sys.prefix not in prefixes:  # variables are saved with the server's cloudpickle
+        saver = metadata.distribution("cloudpickle").locate_file("cloudpickle")
+        mounts.append(Mount(str(saver), f"{SERVERS_PACKAGES}/cloudpickle"))
+    return mounts
+
+
+def of_the_operator(text: str, mounts: list[Mount]) -> Mount:
+    """From SOURCE[:TARGET], beside the mounts so far."""
+    source, _, target = text.removesuffix(":ro").partition(":")  # as Docker's users will write
+    if not source or ":" in target:
+        raise HostError(f"Cannot mount {text}: write SOURCE or SOURCE:TARGET. It is read-only.")
+    source = os.path.abspath(source)
+    place = Path(_without_alias(os.path.normpath(target or source)))
+    if not os.path.exists(source):
+        raise HostError(f"Cannot mount {source}: it does not exist.")
+    if not place.is_absolute():
+        raise HostError(f"Cannot mount {text}: the place in the sandbox must start with /.")
+    taken = [*_RESERVED, *(mount.target for mount in mounts)]
+    covered = [*taken, places.WORKSPACE, places.WORKSPACE_ALIAS, places.HOME, "/tmp"]
+    clashes = [other for other in taken if place.is_relative_to(other)]
+    clashes += [other for other in covered if Path(other).is_relative_to(place)]
+    if clashes:
+        raise HostError(
+            f"Cannot mount {source} at {place}: that overlaps {clashes[0]} in the sandbox."
+            f" Name another place, as in --mount {source}:/data"
+        )
+    return Mount(source, str(place))
+
+
+def for_nsjail(mounts: list[Mount], *, own_proc: bool, for_watchdog: bool) -> list[str]:
+    """The jail's mounts, as lines of its config."""
+
+    def line(target: str, switches: str, **texts: str) -> str:
+        fields = (f"{name}: {quoted(text)}" for name, text in {"dst": target, **texts}.items())
+        return f"mount {{ {' '.join(fields)} {switches} }}"
+
+    lines = [
+        line(target, "rw: true" * bool(options), fstype="tmpfs", options=options or "size=4k")
+        for target, options in _SCRATCH.items()
+    ]
+    for device in _DEVICES:
+        # It too reads as zeros, but cannot be mapped as shared memory that no one counts.
+        source = "/dev/full" if for_watchdog and device == "/dev/zero" else device
+        lines.append(line(device, "is_bind: true", src=source))
+    lines += [line(target, "is_symlink: true", src=source) for target, source in _LINKS.items()]
+    lines += [line(target, "", src_content=text) for target, text in _FILES.items()]
+    # The seal writes id maps through this one, then covers it or takes it away.
+    if own_proc:
+        lines.append(line("/proc", "rw: true", fstype="proc"))
+    else:
+        lines.append(line("/proc", "rw: true is_bind: true", src="/proc"))
+    for mount in mounts:
+        kind = "is_symlink: true" if mount.is_link else "is_bind: true nosuid: true nodev: true"
+        lines.append(
+            line(mount.target, kind + " mandatory: false" * mount.is_optional, src=mount.source)
+        )
+    return lines
+
+
+def for_the_seal(mounts: list[Mount], *, own_proc: bool) -> dict[str, list[Step]]:
+    """The steps for a template, for a new sandbox's files, and for each of its workers."""
+    binds = [mount for mount in mounts if not (mount.is_link or mount.is_optional)]
+    # A file's time of access is the only trace that mapping it leaves.
+    flags = MS_NOSUID | MS_NODEV | linux.MS_STRICTATIME
+    files: list[Step] = [("disk", _STAGE, flags, f"nr_inodes={places.MOST_INODES},mode=700")]
+    files += [("folder", f"{_STAGE}/{name}") for name in _PRIVATE]
+    # A private folder would hide the read-only mounts beneath it, so they are bound again.
+    for mount, (name, folder) in ((m, each) for m in binds for each in _PRIVATE.items()):
+        if mount.target.startswith(f"{folder}/"):
+            staged = f"{_STAGE}/{name}{mount.target.removeprefix(folder)}"
+            is_folder = os.path.isdir(mount.source)
+            files.append(("folders", staged if is_folder else os.path.dirname(staged)))
+            files += [] if is_folder else [("file", staged)]
+            files.append(("mount", mount.target, staged, "", MS_BIND | MS_REC))
+    files += [
+        ("mount", f"{_STAGE}/{name}", at, "", MS_BIND | MS_REC) for name, at in _PRIVATE.items()
+    ]
+
+    terminals = "newinstance,ptmxmode=0666,max=8"
+    worker: list[Step] = [
+        ("mount", "devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, terminals)
+    ]
+    if own_proc:
+        flags = MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC
+        worker.append(("mount", "proc", "/proc", "proc", flags, "hidepid=invisible"))
+        worker += [("mount", "/dev/null", at, "", MS_BIND) for at in _MASKED if os.path.exists(at)]
+    else:
+        files.append(("detach", "/proc"))
+    # nsjail's read-only binds leave mounts beneath them writable.
+    template: list[Step] = [("read-only", mount.target) for mount in binds]
+    return {"template": template, "files": files, "worker": worker}
+
+
+def quoted(text: str) -> str:
+    return f'"{CEscape(os.fsencode(text), as_utf8=False)}"'
+
+
+def _links_from(path: str) -> list[str]:
+    """An interpreter may be reached through links that lie outside its prefixes."""
+    links = []
+    while os.path.islink(path):
+        links.append(path)
+        path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return links
+
+
+def _without_alias(target: str) -> str:
+    if Path(target).is_relative_to(places.WORKSPACE_ALIAS):
+        return places.WORKSPACE + target.removeprefix(places.WORKSPACE_ALIAS)
+    return target
