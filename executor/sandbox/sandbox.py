@@ -100,12 +100,16 @@ class Sandbox:
         return added
 
     async def replace_interpreter(self) -> None:
-        successor = await self.add_interpreter()
+        self.promote(await self.add_interpreter())
+
+    def promote(self, successor: Interpreter) -> None:
+        """Makes an added interpreter the one that runs the code."""
         successor.tell(Claim(places.CALL_TAG))
         successor.on_output, successor.on_idle = self.interpreter.on_output, self._on_idle
         self.dismiss(self.interpreter)
         self.interpreter, self.checkpoint_bytes = successor, 0
-        self._apply()
+        with contextlib.suppress(OSError):  # the last one's memory is still on its way back
+            self._apply()
 
     def dismiss(self, interpreter: Interpreter) -> None:
         if interpreter in self._interpreters:

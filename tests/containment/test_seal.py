@@ -211,7 +211,7 @@ def test_replacement_worker_is_sealed_too(server, api_session):
 
 
 def test_without_a_proc_of_its_own_it_has_none():
-    with start_server("--no-proc") as server, server.api.session() as session:
+    with start_server("--no-proc") as server, server.api.session(rollback=False) as session:
         code = "import os; os.listdir('/proc') if os.access('/proc', os.R_OK) else []"
         assert session.value(code) == []
         assert session.value("os.path.exists('/proc/self'), os.path.exists('/proc/1')") == (

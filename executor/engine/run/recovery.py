@@ -1,11 +1,16 @@
 """After a session's worker has died: its checkpoint takes over, or else a new one starts."""
 
+from executor.engine.sessions import flow
+from executor.engine.sessions.flow import FlowError
 from executor.guest.protocol import places
+from executor.guest.protocol.keeping import VARIABLES, Pack, Unpack
 from executor.guest.protocol.messages import Claim
+from executor.sandbox.errors import SandboxError
 
 from .place import Lease
 
 _FILES = "Files are as it left them. Threads, open connections and its processes have ended."
+_NAMES_TOLD = 30
 
 
 async def roll_back(lease: Lease) -> bool:
@@ -13,19 +18,15 @@ async def roll_back(lease: Lease) -> bool:
     if (line := await _resume(lease)) is None:
         return False
     where = f" was at line {line}, and" if line else ""
-    lease.notes.append(f"The cell{where} has been undone: variables are as before it. {_FILES}")
+    lease.notes.insert(0, f"The cell{where} has been undone: variables are as before it. {_FILES}")
     return True
 
 
 async def revive(lease: Lease) -> None:
     """For a worker that has died between calls. Raises SandboxError if there can be no other."""
-    interpreter = lease.sandbox.interpreter
-    # A checkpoint that was not yet renewed lacks a cell that its caller has seen succeed.
-    if (
-        interpreter.checkpoints
-        and not interpreter.checkpoints.due
-        and await _resume(lease) is not None
-    ):
+    checkpoints = lease.sandbox.interpreter.checkpoints
+    # One that was not yet renewed lacks a cell that its caller has seen succeed.
+    if checkpoints and not checkpoints.due and await _resume(lease) is not None:
         lease.notes.append("The interpreter had died. Variables are as the last call left them.")
     else:
         await lease.sandbox.replace_interpreter()
@@ -33,15 +34,41 @@ async def revive(lease: Lease) -> None:
 
 async def _resume(lease: Lease) -> int | None:
     """The line at which the worker was, or 0."""
-    interpreter = lease.sandbox.interpreter
-    was_known = lease.known_generation == interpreter.generation
-    resumed = await interpreter.resume()
-    if resumed is None or resumed.stranded:
-        interpreter.kill()
+    sandbox = lease.sandbox
+    was_known = lease.known_generation == sandbox.interpreter.generation
+    resumed = await sandbox.interpreter.resume()
+    if resumed is None or (resumed.stranded and not await _move_variables(lease)):
+        sandbox.interpreter.kill()
         return None
     if was_known:
-        lease.known_generation = lease.sandbox.interpreter.generation
+        lease.known_generation = sandbox.interpreter.generation
     lease.rolled_back = True
-    lease.sandbox.interpreter.tell(Claim(places.CALL_TAG))
-    lease.sandbox.interpreter.on_idle()
+    sandbox.interpreter.tell(Claim(places.CALL_TAG))
+    sandbox.interpreter.on_idle()
     return max(resumed.line, 0)
+
+
+async def _move_variables(lease: Lease) -> bool:
+    """Into a new worker, as a snapshot would: a fork lacks the threads that they count on."""
+    sandbox, copy = lease.sandbox, lease.sandbox.interpreter
+    try:
+        async with flow.room_for_a_copy(sandbox):
+            successor = await sandbox.add_interpreter()
+            try:
+                async with (
+                    flow.start(copy, Pack(VARIABLES)) as packing,
+                    flow.start(successor, Unpack(VARIABLES)) as unpacking,
+                ):
+                    await unpacking.feed(packing.chunks(2 * sandbox.allowance.memory_bytes))
+            except BaseException:
+                sandbox.dismiss(successor)
+                raise
+            sandbox.promote(successor)
+    except (FlowError, SandboxError, OSError):
+        return False
+    if missing := [repr(name)[1:-1] for name in (*packing.left_out, *unpacking.left_out)]:
+        names = ", ".join(missing[:_NAMES_TOLD]) + " and more" * (len(missing) > _NAMES_TOLD)
+        lease.notes.append(f"These could not be brought back, and must be made again: {names}.")
+    if lease.background and lease.background.roots:
+        lease.notes.append("Earlier background processes have ended too.")
+    return sandbox.interpreter.alive

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -22,14 +21,13 @@ from .flow import FlowError
 Sink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
 
 _FLUSH_SECONDS = 10
-_SPARE_BYTES, _SPARE_PROCESSES = 64 << 20, 4
 _NAMES_TOLD = 30
 
 
 async def take_out(live: Lease, sink: Sink, *, files_will_do: bool) -> Contents:
     """The sandbox must be running no call. With `files_will_do`, it may leave the variables out."""
     sandbox, worker, given = live.sandbox, live.sandbox.interpreter, live.sandbox.allowance
-    async with _room(sandbox):
+    async with flow.room_for_a_copy(sandbox):
         answers = await _flush(sandbox)
         contents = Contents(
             had_processes=has_processes(live),
@@ -42,7 +40,7 @@ async def take_out(live: Lease, sink: Sink, *, files_will_do: bool) -> Contents:
             packer = await sandbox.add_interpreter()
             try:
                 async with flow.start(packer, Pack(FILES)) as packing:
-                    await sink(FILES, packing.chunks(given.disk_bytes + _SPARE_BYTES))
+                    await sink(FILES, packing.chunks(given.disk_bytes + flow.SPARE_BYTES))
             finally:
                 sandbox.dismiss(packer)
         except (FlowError, SandboxError, OSError) as error:
@@ -96,7 +94,10 @@ class Arrival:
                 raise
 
         try:
-            async with _room(sandbox), flow.start(sandbox.interpreter, Unpack(part)) as unpacking:
+            async with (
+                flow.room_for_a_copy(sandbox),
+                flow.start(sandbox.interpreter, Unpack(part)) as unpacking,
+            ):
                 await unpacking.feed(watched())
             if not sandbox.interpreter.alive:
                 raise FlowError("they do not fit into the session's memory")
@@ -151,31 +152,3 @@ async def _flush(sandbox: Sandbox) -> bool:
         with contextlib.suppress(TimeoutError):
             return bool(await asyncio.wait_for(exchange.answer(), _FLUSH_SECONDS))
     return False
-
-
-@contextlib.asynccontextmanager
-async def _room(sandbox: Sandbox) -> AsyncIterator[None]:
-    """Pickling copies pages, which must not get a session killed that fits its limit."""
-    usual = sandbox.allowance
-    try:
-        sandbox.allow(
-            dataclasses.replace(
-                usual,
-                memory_bytes=2 * usual.memory_bytes + _SPARE_BYTES,
-                processes=usual.processes + _SPARE_PROCESSES,
-            )
-        )
-        yield
-    finally:
-        try:
-            with contextlib.suppress(OSError):
-                for _ in range(100):  # for what has been killed to give its memory back
-                    most = usual.memory_bytes + sandbox.checkpoint_bytes
-                    if sandbox.closed or sandbox.meter.memory_bytes(exact_above=most) <= most:
-                        break
-                    await asyncio.sleep(0.01)
-        finally:
-            try:
-                sandbox.allow(usual)
-            except OSError:  # the code has kept the room for itself
-                sandbox.interpreter.kill()

@@ -5,6 +5,7 @@ The bytes are hostile, and opaque here. They pass through a pipe, a chunk at a t
 
 import asyncio
 import contextlib
+import dataclasses
 import fcntl
 import os
 import time
@@ -14,11 +15,13 @@ from executor.guest.protocol import keeping
 from executor.guest.protocol.frames import Message
 from executor.guest.protocol.keeping import LeftOut, Moved, Pack, Pipe, Ready, Unpack
 from executor.sandbox.interpreter import Interpreter
+from executor.sandbox.sandbox import Sandbox
 
 _CHUNK_BYTES = 1 << 20
 # In all, of waiting for the worker. Waiting for the store does not count.
 _PATIENCE_SECONDS = 300
 _STOP_SECONDS = 2
+SPARE_BYTES, _SPARE_PROCESSES = 64 << 20, 4
 
 
 class FlowError(Exception):
@@ -45,6 +48,34 @@ async def start(worker: Interpreter, order: Pack | Unpack) -> AsyncIterator["Flo
                 await asyncio.wait([flow.answer], timeout=_STOP_SECONDS)
             finally:
                 flow.answer.cancel()
+
+
+@contextlib.asynccontextmanager
+async def room_for_a_copy(sandbox: Sandbox) -> AsyncIterator[None]:
+    """Pickling copies pages, which must not get a session killed that fits its limit."""
+    usual = sandbox.allowance
+    try:
+        sandbox.allow(
+            dataclasses.replace(
+                usual,
+                memory_bytes=2 * usual.memory_bytes + SPARE_BYTES,
+                processes=usual.processes + _SPARE_PROCESSES,
+            )
+        )
+        yield
+    finally:
+        try:
+            with contextlib.suppress(OSError):
+                for _ in range(100):  # for what has been killed to give its memory back
+                    most = usual.memory_bytes + sandbox.checkpoint_bytes
+                    if sandbox.closed or sandbox.meter.memory_bytes(exact_above=most) <= most:
+                        break
+                    await asyncio.sleep(0.01)
+        finally:
+            try:
+                sandbox.allow(usual)
+            except OSError:  # the code has kept the room for itself
+                sandbox.interpreter.kill()
 
 
 class Flow:
