@@ -14,6 +14,7 @@ from executor import Client, Limits, Session
 from tests.support import Server, start_server
 
 from . import peers, timing, workloads
+from .doors import doors
 from .scripts import scripts
 from .timing import Row
 
@@ -144,5 +145,6 @@ def _another_server() -> Iterator[Client]:
 
 
 ALL = {
-    suite.__name__: suite for suite in (latency, sustained, sessions, neighbour, scaling, scripts)
+    suite.__name__: suite
+    for suite in (latency, sustained, sessions, neighbour, scaling, scripts, doors)
 }

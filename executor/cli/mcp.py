@@ -16,7 +16,7 @@ from executor.access.address import Address
 from executor.access.gate import Gate
 from executor.access.tokens import Tokens
 from executor.cli.connection import Connection, Failure, connection_options
-from executor.cli.options import session_option
+from executor.cli.options import host_option, package_option, session_option
 from executor.client import AsyncClient
 
 
@@ -57,6 +57,8 @@ from executor.client import AsyncClient
     help="With no tokens, answer to anyone who can connect, not only to this user and root.",
 )
 @session_option
+@package_option
+@host_option
 @connection_options
 def command(
     *,
@@ -64,6 +66,8 @@ def command(
     http: str | None,
     text_only: bool,
     folder: Path | None,
+    packages: tuple[str, ...],
+    hosts: tuple[str, ...],
     tokens_file: Path | None,
     allow_unauthenticated: bool,
     session_id: str | None,
@@ -90,7 +94,7 @@ def command(
     from executor.integrations.mcp.server import serve_http, serve_stdio
     from executor.integrations.mcp.tools import Options
 
-    options = Options(text_only=text_only, folder=folder)
+    options = Options(text_only=text_only, folder=folder, packages=packages, hosts=hosts)
 
     async def over_stdio() -> None:
         # The SDK's read of stdin cannot be cancelled, so Ctrl-C would hang. Let it end the process:

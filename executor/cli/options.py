@@ -62,6 +62,12 @@ env_option = click.option(
     callback=_parse_env,
     help="Set a variable for the code, or pass one on.",
 )
+package_option = click.option(
+    "--package", "packages", multiple=True, help="Install first, from the server's index."
+)
+host_option = click.option(
+    "--host", "hosts", multiple=True, help="Let the code reach this, if the server allows it."
+)
 idle_timeout_option = click.option(
     "--idle-timeout", type=SECONDS, metavar="SECONDS", help="How long an unused session lives."
 )

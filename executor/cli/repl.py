@@ -28,6 +28,8 @@ Type Python. `!command` runs a shell command. Ctrl-C stops the code and keeps it
 
 @click.command("repl")
 @options.env_option
+@options.package_option
+@options.host_option
 @options.output_dir_option("outputs")
 @options.overwrite_option
 @options.idle_timeout_option
@@ -37,6 +39,8 @@ Type Python. `!command` runs a shell command. Ctrl-C stops the code and keeps it
 def command(
     *,
     env: dict[str, str],
+    packages: tuple[str, ...],
+    hosts: tuple[str, ...],
     output_dir: Path,
     overwrite: bool,
     idle_timeout: float | None,
@@ -52,11 +56,17 @@ def command(
     with ExitStack() as stack:
         if session_id:
             session = stack.enter_context(connection.client()).attach(session_id)
-            each_call = RunOptions(limits=limits, env=env)
+            each_call = RunOptions(limits=limits, env=env, packages=packages, hosts=hosts)
         else:
             client = stack.enter_context(connection.client_or_local())
             session = stack.enter_context(
-                client.session(limits=limits, idle_timeout=idle_timeout, env=env)
+                client.session(
+                    limits=limits,
+                    idle_timeout=idle_timeout,
+                    env=env,
+                    packages=packages,
+                    hosts=hosts,
+                )
             )
             each_call = RunOptions()
         if sys.stdin.isatty():

@@ -26,6 +26,8 @@ from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
 @click.option("--script", is_flag=True, help="Run as `python main.py` would, not as a cell.")
 @click.option("-f", "--file", "files", type=FILE, multiple=True, help="Copy into the workspace.")
 @options.env_option
+@options.package_option
+@options.host_option
 @click.option("-n", "--no-stdin", is_flag=True, help="Do not pass piped input to the code.")
 @click.option("--json", "as_json", is_flag=True, help="Print a tool.execution entry instead.")
 @options.output_dir_option("outputs")
@@ -41,6 +43,8 @@ def command(
     script: bool,
     files: tuple[Path, ...],
     env: dict[str, str],
+    packages: tuple[str, ...],
+    hosts: tuple[str, ...],
     no_stdin: bool,
     as_json: bool,
     output_dir: Path,
@@ -70,6 +74,7 @@ def command(
             code = decode(source.name, data, language)
     language = language or "python"
     call = RunOptions(language=language, script=script, files=files, env=env, limits=limits)
+    call |= RunOptions(packages=packages, hosts=hosts)
     if not no_stdin:
         call["stdin"] = _piped_input()
     if notebook and script:

@@ -68,6 +68,8 @@ def command() -> None:
 
 @command.command()
 @options.env_option
+@options.package_option
+@options.host_option
 @options.idle_timeout_option
 @options.limit_options
 @_label_option
@@ -77,6 +79,8 @@ def command() -> None:
 def new(
     *,
     env: dict[str, str],
+    packages: tuple[str, ...],
+    hosts: tuple[str, ...],
     idle_timeout: float | None,
     limits: Limits,
     labels: dict[str, str],
@@ -90,6 +94,8 @@ def new(
             limits=limits,
             idle_timeout=idle_timeout,
             env=env,
+            packages=packages,
+            hosts=hosts,
             labels=labels,
             rollback=rollback,
             snapshot=snapshot_id,

@@ -106,9 +106,8 @@ class LocalService:
         self, request: pb.CreateSessionRequest, caller: Caller
     ) -> pb.CreateSessionResponse:
         _check_serving(self.makes_sandboxes)
-        give_doors = await self.doors.for_session(request)
-        session = await self.sessions.create(request, caller)
-        give_doors(session.description)
+        create = functools.partial(self.sessions.create, request, caller)
+        session = await self.doors.start_session(request, create)
         return pb.CreateSessionResponse(session=session.describe())
 
     async def get_session(

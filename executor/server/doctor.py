@@ -14,7 +14,7 @@ from executor.sandbox.host import diagnosis
 from executor.sandbox.host.setup import CGROUP_REMEDY, Host
 from executor.v1 import executor_pb2 as pb
 
-from . import access, assembly
+from . import access, assembly, door_trials
 from .settings import Settings
 
 _PRIVILEGES = """
@@ -60,7 +60,9 @@ async def examine(settings: Settings) -> AsyncGenerator[Finding]:
     """Serving is safe if no finding is a FAIL."""
     settings = settings.model_copy(update={"preload": "none", "spares": 0})
     try:
-        async with assembly.build(settings) as (engine, _):
+        async with contextlib.AsyncExitStack() as stack:
+            doors = stack.enter_context(door_trials.prepare(settings))
+            engine, _ = await stack.enter_async_context(assembly.build(doors.settings))
             host, failure = engine.host, None
             try:
                 await engine.start()
@@ -71,6 +73,8 @@ async def examine(settings: Settings) -> AsyncGenerator[Finding]:
             if failure is None:
                 async for finding in _protections(engine):
                     yield finding
+                async for works, door, text in doors.run(engine):
+                    yield Finding("ok" if works else "warn", door, text)
                 for name, (works, text) in (await engine.survey_languages()).items():
                     yield Finding("ok" if works else "warn", name, text)
             yield _access(settings, host)

@@ -16,6 +16,7 @@ def test_a_sound_host_is_safe():
     assert exit_code == 0 and "FAIL" not in grades.values()
     tried = {"user namespaces", "AppArmor", "/proc", "seccomp", "cgroups", "memory limit"}
     assert tried <= grades.keys()
+    assert [grades[door] for door in ("functions", "packages", "hosts")] == ["ok"] * 3
 
 
 def test_the_watchdog_is_safe_only_on_loopback():

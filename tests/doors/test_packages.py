@@ -11,6 +11,7 @@ import pytest
 
 from executor import BadRequestError, Client, ExecutorError, InstallFailedError
 from tests.doors.outside import site, wheel
+from tests.keeping.stores import serving
 from tests.support import MIB, failed_start, start_server
 
 PASSWORD = "s3cret-pass"
@@ -193,6 +194,35 @@ def test_uploaded_wheels_need_no_index(session, tmp_path):
     assert "not a supported wheel" in install(foreign).stderr
     (damaged := tmp_path / "lychee-1-py3-none-any.whl").write_text("no")
     assert "not a valid wheel" in install(damaged).stderr
+
+
+def test_packages_come_back_with_a_fork_and_on_another_server(tmp_path):
+    index, store = tmp_path / "index", tmp_path / "store"
+    store.mkdir()
+    wheel(index / "medlar", "medlar", "N = 6\nclass Fruit: n = N")
+    wheel(index / "medlar", "medlar", "N = 0", version="0.1")
+    wheel(index / "quince", "quince", QUINCE, needs=["medlar"])
+    code = "import lychee; fruit.n + lychee.N"
+    with site(index) as served:
+        flags = ("--package-index", f"http://{served.address}/")
+        with serving(store, *flags) as (_, client), client.session() as session:
+            session.upload(wheel(tmp_path, "lychee", "N = 1"))
+            assert session.run(
+                "!pip install medlar *.whl\nfrom medlar import *\nfruit = Fruit()"
+            ).ok
+            with session.fork() as fork:
+                assert fork.run(code).result == "7"
+            snapshot = session.snapshot().id
+        wheel(index / "medlar", "medlar", "N = 9", version="2")
+        with serving(store, *flags) as (_, client):
+            with client.session(snapshot=snapshot, packages=["quince>0.5"]) as session:
+                assert session.run(code).result == "7"
+                assert session.run("jam", language="bash").stdout == "7\n"
+            with client.session(snapshot=snapshot) as session:
+                again = "import sys; del sys.modules['medlar']; import medlar; medlar.N"
+                assert session.run(again, packages=["medlar<1"]).result == "0"
+    with serving(store) as (_, client), client.session(snapshot=snapshot) as session:
+        assert "had installed are missing" in session.run("1").code_output
 
 
 def test_a_bad_index_is_refused_without_its_password():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from executor.api.reasons import Reason
 from executor.engine import limits
@@ -80,25 +80,24 @@ class Doors:
             tenant=tenant,
         )
 
-    async def for_session(self, request: pb.CreateSessionRequest) -> Callable[[pb.Session], None]:
-        """Checks and fetches. What it returns puts hosts and pins into the session's description.
-
-        The session's first call installs those pins.
-        """
-        allowed, pins = self._check_hosts(request.hosts), []
-        if (wanted := self._check_packages(request.packages)) and self._packages:
-            held: set[Entry] = set()
+    async def start_session(
+        self, request: pb.CreateSessionRequest, create: Callable[[], Awaitable[Session]]
+    ) -> Session:
+        """Puts hosts and pins into its description. Its first call installs those pins."""
+        allowed, wanted = self._check_hosts(request.hosts), self._check_packages(request.packages)
+        # With a snapshot, what is to be added depends on what that has.
+        pins = [] if request.snapshot_id else await self._pins_for(wanted, ())
+        described = (session := await create()).description
+        if request.snapshot_id:
             try:
-                pins = await self._packages.get(wanted, (), held)
-            finally:
-                self._packages.cache.release(held)
-
-        def give(session: pb.Session) -> None:
-            session.packages[:] = updated(session.packages, pins)
-            if request.hosts:
-                session.hosts[:] = map(str, allowed)
-
-        return give
+                pins = await self._pins_for(wanted, described.packages)
+            except BaseException:
+                session.end()
+                raise
+        described.packages[:] = updated(described.packages, pins)
+        if request.hosts:
+            described.hosts[:] = map(str, allowed)
+        return session
 
     async def restore(self, sandbox: Sandbox, session: pb.Session) -> list[str]:
         """For a session's new sandbox, before its variables are loaded. Returns what went wrong."""
@@ -106,6 +105,15 @@ class Doors:
 
     def answer(self, request: pb.AnswerToolCallRequest, tenant: str) -> pb.AnswerToolCallResponse:
         return pb.AnswerToolCallResponse(accepted=tools.answer(self._waiting, request, tenant))
+
+    async def _pins_for(self, wanted: list[str], earlier: Sequence[str]) -> list[str]:
+        if not (wanted and self._packages):
+            return []
+        held: set[Entry] = set()
+        try:
+            return await self._packages.get(wanted, earlier, held)
+        finally:
+            self._packages.cache.release(held)
 
     def _check_packages(self, texts: Sequence[str]) -> list[str]:
         if texts and not self._packages:

@@ -5,6 +5,7 @@ connection among all of their users.
 """
 
 import asyncio
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -19,8 +20,10 @@ _FORGET_SECONDS = 30 * 24 * 3600
 class Handles:
     """Tools by handle. A handle answers only to the owner that it was given to."""
 
-    def __init__(self, client: AsyncClient) -> None:
-        self._client = client
+    def __init__(
+        self, client: AsyncClient, *, packages: tuple[str, ...] = (), hosts: tuple[str, ...] = ()
+    ) -> None:
+        self._new_tool = functools.partial(AsyncCodeTool, client, packages=packages, hosts=hosts)
         # By owner and handle, with the time of last use. The longest unused comes first.
         self._tools: dict[tuple[str, str], tuple[float, AsyncCodeTool]] = {}
 
@@ -33,7 +36,7 @@ class Handles:
             self._tools[owner, handle] = time.monotonic(), tool
             yield handle, tool
             return
-        handle, tool = f"s_{secrets.token_hex(12)}", AsyncCodeTool(self._client)
+        handle, tool = f"s_{secrets.token_hex(12)}", self._new_tool()
         try:
             yield handle, tool
         except BaseException:

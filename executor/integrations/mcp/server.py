@@ -54,7 +54,9 @@ async def serve_stdio(client: AsyncClient, options: Options, session_id: str | N
     if session_id:
         await client.attach(session_id)  # A wrong id fails now, where its user can see it.
     calls = _CALLS + ([tools.ImportFile, tools.ExportFile] if options.folder else [])
-    async with AsyncCodeTool(client, session_id=session_id or None) as tool:
+    async with AsyncCodeTool(
+        client, session_id=session_id or None, packages=options.packages, hosts=options.hosts
+    ) as tool:
 
         async def handle(_context: Context, name: str, arguments: dict[str, Any]) -> Content:
             return await _parse(calls, name, arguments).answer(tool, options)
@@ -71,10 +73,10 @@ async def serve_http(
     client: AsyncClient, options: Options, *, listener: socket.socket, address: Address, gate: Gate
 ) -> None:
     """Serve at /mcp until SIGINT or SIGTERM."""
-    description = tool_text.describe(await client.info(), None)
+    description = tool_text.describe(await client.info(), None, options.packages, options.hosts)
     description += "\nState lasts only if you pass the `session` that your first reply names."
     definitions = [_definition(call, description, session=_SESSION) for call in _CALLS]
-    async with aclosing(Handles(client)) as handles:
+    async with aclosing(Handles(client, packages=options.packages, hosts=options.hosts)) as handles:
 
         async def handle(context: Context, name: str, arguments: dict[str, Any]) -> Content:
             assert context.request

@@ -35,6 +35,8 @@ class Options:
     """Send no images or attachments, for clients that fail on them."""
     folder: Path | None = None
     """The one local folder that files may be copied from and to."""
+    packages: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
 
 
 class Call(BaseModel):
