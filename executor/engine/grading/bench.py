@@ -28,6 +28,7 @@ _INLINE_BYTES = 32 << 10
 # Not every kernel can reset a cgroup's peak. Once a case has raised it by this much, the next case
 # gets a new sandbox, so no figure is too high by more.
 _PEAK_SLACK_BYTES = 4 << 20
+_PIPE_BUFFERS = 16
 
 
 class NotReadyError(Exception):
@@ -44,7 +45,8 @@ class Ran:
     usage: pb.Usage
     stdout: Output
     stderr: Output
-    flooded: bool = False
+    flooded: bool
+    shortage: str  # why it met a memory limit below its own, if it did
 
 
 class Bench:
@@ -134,7 +136,11 @@ class Bench:
             interpreter.on_output = on_output
             execution = Execution(sandbox, limits)
             ended = await execution.run(interpreter.exchange(CaseEnded), [RunCase(stdin, test)])
-            interpreter.read_output()
+            for _ in range(_PIPE_BUFFERS):  # in packet mode, a read takes only one
+                before = outputs[0].size + outputs[1].size
+                interpreter.read_output()
+                if outputs[0].size + outputs[1].size == before:
+                    break
             status, exit_code = self._entry.program.ending(*execution.judge(), outputs[1])
             if ended is None and status == pb.STATUS_OK:
                 status = pb.STATUS_ERROR
@@ -146,7 +152,8 @@ class Bench:
                 and used.peak_memory_bytes <= self._highest_peak
                 and _traffic(sandbox) == self._traffic
             )
-            return Ran(status, exit_code, used, *outputs, flooded=outputs[STDOUT].size > most)
+            flooded = outputs[STDOUT].size > most
+            return Ran(status, exit_code, used, *outputs, flooded, execution.shortage)
         finally:
             if not (clean or is_last):
                 self.close()

@@ -18,7 +18,7 @@ from .judge import CompileError, Judge
 from .plan import Entry, Plan
 
 # A turn takes cases for this long, and then goes to whoever is next.
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.2
 # Verdicts that come within this time of the last ones sent share a message.
 _BATCH_SECONDS = 0.02
 _BATCH_CASES = 256  # which with all their texts fit into gRPC's usual 4 MiB
@@ -44,7 +44,7 @@ class Gradings:
 
         def on_leaving() -> None:
             task.cancel()
-            task.add_done_callback(lambda _: ticket.release())
+            task.add_done_callback(lambda _: grading.release())
 
         caller.until_answered.callback(on_leaving)
         while True:
@@ -70,7 +70,7 @@ class Gradings:
 class Grading:
     def __init__(self, plan: Plan, scheduler: Scheduler, ticket: Ticket, caller: Caller) -> None:
         self._plan, self._scheduler, self._ticket, self._caller = plan, scheduler, ticket, caller
-        self._next = 0
+        self._next = self._held_bytes = 0
         # No case from this one on is to start.
         self._end = self._first_failure = len(plan.request.cases)
         self._text_room = _TEXT_BYTES
@@ -85,6 +85,17 @@ class Grading:
             return pb.GradeResponse(compilation=compilation)
         batch, self._results = self._results[:_BATCH_CASES], self._results[_BATCH_CASES:]
         return pb.GradeResponse(results=pb.GradeResponse.Results(cases=batch)) if batch else None
+
+    def release(self) -> None:
+        if self._held_bytes:
+            self._scheduler.request_bytes.give_back(self._caller.tenant, self._held_bytes)
+        self._ticket.release()
+
+    def _try_hold(self, size: int) -> bool:
+        """As part of the request. Calls wait for responses' room with a turn, which this needs."""
+        if held := not size or self._scheduler.request_bytes.try_take(self._caller.tenant, size):
+            self._held_bytes += size
+        return held
 
     async def work(self, cores: int) -> None:
         started = time.monotonic()
@@ -133,6 +144,8 @@ class Grading:
             return entry, None
         async with self._ticket.turn():
             compilation, build = await Bench(self._scheduler, self._caller.tenant, entry).compile()
+        if not self._try_hold(sum(len(each.content) for each in build)):
+            raise Refusal(Reason.SERVER_BUSY, "the server's queue is full")
         if compilation.status != pb.STATUS_OK:
             raise CompileError(compilation)
         return dataclasses.replace(entry, files=entry.files + build), compilation
@@ -145,6 +158,8 @@ class Grading:
                     while self._next < self._end and time.monotonic() < until:
                         index, self._next = self._next, self._next + 1
                         self._record(index, await judge.judge(self._plan.request.cases[index]))
+                    if self._scheduler.turns.contended:  # no sandbox waits in the queue
+                        judge.close()
 
     def _record(self, index: int, result: pb.CaseResult) -> None:
         result.index = index
@@ -153,8 +168,9 @@ class Grading:
                 self._first_failure, self.verdict = index, result.verdict
             if self._plan.request.stop_at_failure:
                 self._end = 0
-            self._text_room -= result.ByteSize()
-            if self._text_room < 0:  # a new message, since clearing a field frees nothing
+            self._text_room -= (size := result.ByteSize())
+            if self._text_room < 0 or not self._try_hold(size):
+                # A new message, since clearing a field frees nothing.
                 kept = {f.name: v for f, v in result.ListFields() if not isinstance(v, str)}
                 result = pb.CaseResult(**kept)
         self._results.append(result)

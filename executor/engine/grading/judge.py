@@ -160,7 +160,7 @@ def _result(
     if verdict == pb.VERDICT_ACCEPTED:
         return result
     result.stdout, result.stderr = _excerpt(ran.stdout).decode(), _excerpt(ran.stderr).decode()
-    return _with_message(result, message)
+    return _with_message(result, ran.shortage.encode() or message)
 
 
 def _with_message(result: pb.CaseResult, message: bytes) -> pb.CaseResult:

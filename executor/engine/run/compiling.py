@@ -15,7 +15,7 @@ from .program import Program, order
 from .writing import Input, opening
 
 _OUTPUT_BYTES = 32 << 10
-_MOST_BUILD_BYTES = 64 << 20
+_MOST_BUILD_BYTES = 32 << 20
 _CAUSES = {
     pb.STATUS_TIME_LIMIT: "was stopped at its time limit",
     pb.STATUS_CPU_LIMIT: "was stopped at its CPU time limit",

@@ -17,7 +17,7 @@ from ..protocol.grading import BUILD_NAME, Recipe
 _FOLDER = "/tmp/.program"
 _SOURCES, _OUT = f"{_FOLDER}/src", f"{_FOLDER}/out"
 _BUILD = f"{places.WORKSPACE}/{BUILD_NAME}"
-_COMMENT_OR_STRING = r'(?s)//[^\n]*|/\*.*?\*/|""".*?"""|(["\'`])(?:\\.|(?!\1)[^\\\n])*+\1'
+_COMMENT_OR_STRING = r'''(?s)//[^\n]*|/\*.*?\*/|("""|`).*?\1|(["'])(?:\\.|(?!\2)[^\\\n])*+\2'''
 _NOT_STARTED = 127
 
 
@@ -165,7 +165,7 @@ def _stack_of(size: int) -> Iterator[None]:
 def _outline(code: str) -> str:
     """Code of the C family with no comments or strings, and `;` for each block within a block."""
     kept, depth = [], 0
-    bare = re.sub(_COMMENT_OR_STRING, lambda found: '""' if found[1] else " ", code)
+    bare = re.sub(_COMMENT_OR_STRING, lambda found: '""' if found.lastindex else " ", code)
     for part in re.split("([{}])", bare):
         depth += part == "{"
         if depth < 2:

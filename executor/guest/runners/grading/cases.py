@@ -58,7 +58,6 @@ def _serve(start: Start) -> NoReturn:
     _signal.signal(_signal.SIGINT, lambda *_: None)
     environment.buffer_output()
     inbox, baseline = Inbox(), residue.Baseline()
-    gc.freeze()
     channel.send(Done(0))
     try:
         for id, order, link in _orders():
@@ -84,10 +83,11 @@ def _orders() -> Iterator[tuple[int, Message, list[int]]]:
     server, decoder = socket.socket(fileno=places.FROM_SERVER), frames.Decoder(1 << 30)
     link: list[int] = []
     while True:
-        data, passed, _, _ = socket.recv_fds(server, 1 << 16, 2)
+        data, passed, _, _ = server.recvmsg(1 << 16, socket.CMSG_SPACE(8))
         if not data:
             return
-        link += passed
+        for _, _, ends in passed:
+            link += memoryview(ends).cast("i")
         for id, order in decoder.feed(data):
             yield id, order, link
             if isinstance(order, RunCase):
@@ -117,6 +117,7 @@ def _fork(run: Callable[[str, list[int]], int], test: str, link: list[int]) -> i
         return pid
     exit_code = 1
     try:
+        gc.freeze()  # so that the end of the program finalizes only its own objects
         linux.close_all_but(0, 1, 2, *link)
         linux.set_dumpable(True)
         os.setpgid(0, 0)

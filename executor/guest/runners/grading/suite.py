@@ -15,14 +15,16 @@ from ..python import script
 from .handles import Handle, reference
 from .link import Link, format_error
 
-_FILE, _MODULE = "<test>", "solution"
+_FILE = "<test>"
+_MODULES = ("solution", "main")  # as which a test can import the program
 _PROGRAM_FILE = f"{places.WORKSPACE}/{places.SCRIPT_NAME}"
 _USUAL_NAMES = {"np": "numpy"}
 
 
 def import_solution(code: types.CodeType, namespace: dict[str, Any]) -> None:
     """Under another name than __main__, so that what it does as a script is left out."""
-    sys.modules[_MODULE], namespace["__name__"] = sys.modules["__main__"], _MODULE
+    sys.modules.update(dict.fromkeys(_MODULES, sys.modules["__main__"]))
+    namespace["__name__"] = _MODULES[0]
     script.execute(code, namespace)
 
 
@@ -67,7 +69,7 @@ def run_linked(test: str, ends: list[int]) -> int:
             raise AttributeError(f"the program defines no {name!r}")
 
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    sys.modules[_MODULE] = Solution(_MODULE)
+    sys.modules.update({name: Solution(name) for name in _MODULES})
     vars(main)["__builtins__"] = Builtins(vars(builtins))
     exit_code = _run(test, vars(main), link)
     if exit_code == PASSED and not link.used:
