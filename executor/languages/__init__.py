@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 _SHIPPED = Path(__file__).parent
-_PLACEHOLDERS = {"source", "out", "heap_mib", "cores"}
+_PLACEHOLDERS = {"source", "out", "cache", "heap_mib", "cores"}
 
 
 class LanguageError(Exception):
@@ -41,6 +41,7 @@ class Language:
     install: str = ""
     path: list[str] = field(default_factory=list)
     mounts: list[str] = field(default_factory=list)
+    cache: str = ""
     large_stack: bool = False
     env: dict[str, str] = field(default_factory=dict)
     names: dict[str, Name] = field(default_factory=dict)

@@ -10,11 +10,17 @@ from executor.languages import LanguageError, load, of_file
 from tests.support import start_server
 
 USABLE = 'source = "a"\nrun = ["cat"]\nversion = ""\n'
+UPPER = """#!/bin/bash -e
+touch "$3/more"
+if grep -n ! "$1"; then exit 5; fi
+tr a-z "$(<"$3/letters")" <"$1" >"$2"
+"""
 FILES = {
     "shout": """
 aliases = ["loud"]
 source = "main.txt"
-compile = ["upper", "{source}", "{out}/text"]
+compile = ["upper", "{source}", "{out}/text", "{cache}/a"]
+cache = "/opt/shout/cache"
 run = ["cat", "{out}/text", "-"]
 path = ["/opt/shout"]
 version = "v1"
@@ -30,8 +36,10 @@ def own_client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("languages")
     for name, text in FILES.items():
         (folder / f"{name}.toml").write_text(text, "utf-8-sig", newline="\r\n")
-    (folder / "upper").write_text('#!/bin/bash\ngrep -n ! "$1" && exit 5\ntr a-z A-Z <"$1" >"$2"')
-    for path in (folder, folder / "upper"):
+    (folder / "upper").write_text(UPPER)
+    (folder / "cache/a").mkdir(parents=True)
+    (folder / "cache/a/letters").write_text("A-Z")
+    for path in (folder, *folder.rglob("*")):
         path.chmod(0o755)
     flags = ("--languages", folder, "--mount", f"{folder}:/opt/shout")
     with start_server(*flags) as server, Client(server.address) as client:

@@ -108,11 +108,12 @@ class Grading:
         except Exception as failure:
             self._end_with(failure)
         details = {
-            "tenant": self._caller.tenant,
             "language": self._plan.solution.program.language.name,
             "cases": self._next,
             "verdict": pb.Verdict.Name(self.verdict).removeprefix("VERDICT_").lower(),
-            "seconds": round(time.monotonic() - started, 3),
+            "wall_seconds": round(time.monotonic() - started, 4),
+            "caller": self._caller.tenant,
+            "trace_id": self._caller.trace_id,
         }
         _log.info("graded", extra=details)
 

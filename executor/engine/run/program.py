@@ -43,6 +43,7 @@ class Program:
             compiled=bool(language.compile),
             arguments=list(arguments),
             path=language.path,
+            cache=language.cache,
             env=language.env,
             names={key: (at.pattern, at.value, at.default) for key, at in language.names.items()},
             values={"heap_mib": str(heap), "cores": str(math.ceil(limits.cpu_cores))},

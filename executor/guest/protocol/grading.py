@@ -21,6 +21,7 @@ class Recipe(TypedDict):
     compiled: bool
     arguments: list[str]
     path: list[str]
+    cache: str
     env: dict[str, str]
     names: dict[str, tuple[str, str, str]]  # pattern, value and default
     values: dict[str, str]  # of the placeholders that follow from the limits

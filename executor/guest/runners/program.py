@@ -15,7 +15,7 @@ from ..protocol import places
 from ..protocol.grading import BUILD_NAME, Recipe
 
 _FOLDER = "/tmp/.program"
-_SOURCES, _OUT = f"{_FOLDER}/src", f"{_FOLDER}/out"
+_SOURCES, _OUT, _CACHE = f"{_FOLDER}/src", f"{_FOLDER}/out", f"{_FOLDER}/cache"
 _BUILD = f"{places.WORKSPACE}/{BUILD_NAME}"
 _COMMENT_OR_STRING = r'''(?s)//[^\n]*|/\*.*?\*/|("""|`).*?\1|(["'])(?:\\.|(?!\2)[^\\\n])*+\2'''
 _NOT_STARTED = 127
@@ -26,7 +26,7 @@ class Program:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._values = recipe["values"] | {"out": _OUT}
+        self._values = recipe["values"] | {"out": _OUT, "cache": _CACHE}
         outline = _outline(recipe["code"]) if recipe["names"] else ""
         for name, (pattern, value, default) in recipe["names"].items():
             found = re.search(pattern, outline)
@@ -77,6 +77,7 @@ def build(encoded: str) -> int:
         _write(program.source, recipe["code"].encode())
         for name in set(os.listdir(places.WORKSPACE)) - {program.source}:
             os.symlink(f"{places.WORKSPACE}/{name}", name)
+        _link_cache(recipe["cache"])
         program.prepare(program.source)
         if exit_code := program.run():
             return exit_code
@@ -116,6 +117,15 @@ def installed(recipe: Recipe) -> Iterator[Program]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(path)
+
+
+def _link_cache(given: str) -> None:
+    """A compiler wants to add to its cache. It keeps its own records at the top, so not those."""
+    os.makedirs(_CACHE, exist_ok=True)
+    for folder, _, names in itertools.islice(os.walk(given), 1, None):
+        os.makedirs(copy := f"{_CACHE}/{os.path.relpath(folder, given)}", exist_ok=True)
+        for name in names:
+            os.symlink(f"{folder}/{name}", f"{copy}/{name}")
 
 
 def _unpack() -> None:
