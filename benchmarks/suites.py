@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import statistics
 import time
@@ -41,6 +42,15 @@ def latency(server: Server, client: Client) -> Iterator[Row]:
             samples = timing.in_turns(*sides, work.rounds)
             yield timing.compare(name, _NSJAIL, *samples, work.target, at_most=False)
         yield _floor(client, _NSJAIL, functools.partial(nsjail, workloads.PRINT))
+    sizes = itertools.count(256 << 20, 1 << 20)
+    samples = timing.in_turns(
+        lambda: _run(client, workloads.PRINT.code, limits=Limits(memory_bytes=next(sizes))),
+        functools.partial(_run, client, workloads.PRINT.code),
+        200,
+    )
+    yield timing.compare(
+        "print(1), its own memory limit", "the default", *samples, 1.1, at_most=True
+    )
 
 
 def sustained(server: Server, client: Client) -> Iterator[Row]:
@@ -57,12 +67,18 @@ def sustained(server: Server, client: Client) -> Iterator[Row]:
 
 
 def sessions(server: Server, client: Client) -> Iterator[Row]:
-    with peers.jupyter() as kernel, client.session() as session:
+    with peers.jupyter() as kernel, client.session(rollback=False) as session:
         sides = functools.partial(_run, session, "1 + 1"), functools.partial(kernel.run, "1 + 1")
         samples = timing.in_turns(*sides, 300, pause=0.005)
-        yield timing.compare("a cell in a session", "Jupyter", *samples, 4, at_most=False)
+        yield timing.compare("a cell, with no rollback", "Jupyter", *samples, 4, at_most=False)
         yield _floor(client, "Jupyter", sides[1], pause=0.005)
         kernel_mib = kernel.private_bytes() / 2**20
+        with client.session() as undoing:
+            both = functools.partial(_run, undoing, "1 + 1"), sides[0]
+            for pause, target in ((0.1, 1.5), (0, None)):
+                samples = timing.in_turns(*both, 100, pause=pause)
+                work = f"a cell after {pause * 1000:.0f} ms"
+                yield timing.compare(work, "no rollback", *samples, target, at_most=True)
 
     # A second server with no sessions takes turns with this one.
     with _another_server() as empty, contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ import pytest
 
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import SYSCALL, on_host, status_of
-from tests.support import start_server
+from tests.support import ApiSession, start_server
 
 
 @pytest.mark.parametrize("kind", ["pid", "mnt", "net", "ipc", "uts", "cgroup", "user"])
@@ -201,7 +201,8 @@ def test_code_owns_its_files_and_streams(api):
     assert (response.stdout, response.stderr) == ("a\nc\n", "b\n")
 
 
-def test_replacement_worker_is_sealed_too(server, api_session):
+def test_replacement_worker_is_sealed_too(server, api):
+    api_session = ApiSession(api, api.call("CreateSession", rollback=False).session.id)
     api_session.run("import os; open('kept', 'w').close(); os.abort()")
     code = "import os; os.listdir(), os.getpid(), os.statvfs('/proc').f_flag & 1"
     assert api_session.value(code) == (["kept"], 2, 1)

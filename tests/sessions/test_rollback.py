@@ -105,7 +105,7 @@ def test_the_copy_takes_no_room_and_gives_none(api):
         ),
         (
             "import duckdb; rows = duckdb.sql('select 42').fetchall()",
-            "duckdb.sql(f'select {rows[0][0]}').fetchone()[0]",
+            "duckdb.sql(f'select {rows[0][0]}').fetchall()[0][0]",
         ),
         (
             "from concurrent.futures import ThreadPoolExecutor as Pool\n"
