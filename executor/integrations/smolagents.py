@@ -21,6 +21,7 @@ _TOO_LARGE = "The final answer is too large. Save it to a file, and answer with 
 _STATE_LOST = (
     "[The interpreter was replaced: your earlier variables are gone, the files are not.]\n"
 )
+_ROLLED_BACK = "[The session went back to an earlier state: recent changes may be gone.]\n"
 _NOT_GIVEN = object()
 
 
@@ -51,18 +52,19 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
         # What the agent has sent, to send again when the interpreter has been replaced.
         self._tools: dict[str, Any] = {}
         self._variables: dict[str, Any] = {}
-        self._untold_loss = False
+        self._untold_loss = ""
 
     def __call__(self, code_action: str) -> CodeOutput:
         """Run one step of the model's."""
         result = self._session.run(
             code_action, tools=self._functions, tool_timeout=self._tool_timeout
         )
-        notice = _STATE_LOST if self._untold_loss or result.state_lost else ""
+        notice = _notice(result) or self._untold_loss
         if result.state_lost:
             self.send_variables(self._variables)
+        if _notice(result):  # A save may be older than the tools.
             self.send_tools(self._tools)
-        self._untold_loss = False
+        self._untold_loss = ""
         if self._on_result:
             self._on_result(result)
 
@@ -74,7 +76,7 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
             logs = notice + truncate_content(result.stdout + result.stderr)
             return CodeOutput(output=answer, logs=logs, is_final_answer=True)
         # This step's own loss is in its output already, as are its plots and files.
-        logs = ("" if result.state_lost else notice) + result.code_output
+        logs = ("" if _notice(result) else notice) + result.code_output
         if not result.ok:
             raise InterpreterError(logs)
         if result.result:  # smolagents shows it after the logs
@@ -85,7 +87,7 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
     def run_code_raise_errors(self, code: str, *, stdin: str = "") -> CodeOutput:
         """Run the set-up code that defines tools and variables."""
         result = self._session.run(code, stdin=stdin)
-        self._untold_loss |= result.state_lost
+        self._untold_loss = _notice(result) or self._untold_loss
         if not result.ok:
             raise InterpreterError(f"Setting up the sandbox failed:\n{result.code_output}")
         return CodeOutput(output=result.result, logs=result.stdout, is_final_answer=False)
@@ -115,6 +117,10 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
         # smolagents patches the tool on every run, and a second patch breaks it.
         if not hasattr(final_answer_tool, "_forward"):
             super()._patch_final_answer_with_exception(final_answer_tool)
+
+
+def _notice(result: Result) -> str:
+    return _STATE_LOST if result.state_lost else _ROLLED_BACK * result.rolled_back
 
 
 def _as_function(tool: Any) -> Callable[..., Any]:

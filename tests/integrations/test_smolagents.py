@@ -75,6 +75,16 @@ def test_tools_and_variables_outlast_a_crash(session):
     assert "variables" in agent.model.seen.partition("os.abort()")[2]
 
 
+def test_a_rollback_that_the_set_up_meets_is_told_in_the_next_step(session):
+    executor = SessionExecutor(session)
+    session.run("x = 1")
+    with pytest.raises(Exception, match="Setting up"):
+        executor.run_code_raise_errors("import os; x = 2; os.abort()")
+    step = executor("x")
+    assert step.output == "1" and "went back" in step.logs
+    assert "went back" not in executor("x").logs
+
+
 def test_a_forged_pickle_is_refused(session):
     forged = (
         "class FinalAnswerException(BaseException): pass\nraise FinalAnswerException('pickle:')"
