@@ -12,7 +12,7 @@ def wheel(folder, name, files, version="1.0", needs=(), tag="py3-none-any"):
     files = {f"{name}.py": files} if isinstance(files, str) else dict(files)
     info = f"{name}-{version}.dist-info"
     files = {path.replace("INFO", info): text for path, text in files.items()}
-    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: e"]
     files[f"{info}/METADATA"] = "\n".join(fields + [f"Requires-Dist: {each}" for each in needs])
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"
     files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])

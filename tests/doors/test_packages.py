@@ -12,7 +12,7 @@ import pytest
 from executor import BadRequestError, Client, ExecutorError, InstallFailedError
 from tests.doors.outside import site, wheel
 from tests.keeping.stores import serving
-from tests.support import MIB, failed_start, start_server
+from tests.support import MIB, failed_start, start_server, wait_until
 
 PASSWORD = "s3cret-pass"
 PROGRAM = {"INFO/entry_points.txt": "[console_scripts]\njam = quince:main\n"}
@@ -118,6 +118,11 @@ def test_a_package_cannot_send_the_server_elsewhere(shop, tmp_path):
         for number, url in enumerate([f"http://{other.address}/{target.name}", target.as_uri()]):
             shop.publish(f"fruit_link{number}", "", needs=[f"elsewhere @ {url}"])
             assert type(refused(shop, f"fruit-link{number}")) is InstallFailedError
+            # Nor once it is installed.
+            name = f"fruit_late{number}"
+            shop.publish(name, "", needs=[f"elsewhere @ {url} ; extra == 'e'"])
+            result = shop.client.run(f"pip install '{name}[e]'", language="bash", packages=[name])
+            assert result.exit_code == 1 and "URL" in result.stderr, result.code_output
     assert other.asked == []
 
 
@@ -163,6 +168,12 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(shop):
         assert session.run("import fruit_0, fruit_3").ok
     assert shop.client.run("import fruit_4", packages=names[4:]).ok
     assert shop.client.run("import fruit_0, fruit_3", packages=names[:4]).ok
+
+
+def test_folders_nested_too_deeply_are_refused_and_removed(shop):
+    shop.publish("fruit_deep", {"a/" * 1100 + "b.txt": ""})
+    assert type(refused(shop, "fruit-deep")) is InstallFailedError
+    wait_until(lambda: not list(shop.cache.glob("*/tmp*")))
 
 
 def test_the_password_is_not_in_the_sandbox(shop):

@@ -6,6 +6,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import subprocess
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -77,6 +78,8 @@ class Cache:
                 finally:
                     work.stop.set()
                     running.add_done_callback(lambda _: self._remove(work.folder))
+            except (RecursionError, ValueError, shutil.Error):
+                raise failure("a package is malformed, or its files clash with another's") from None
             except OSError as error:
                 raise failure(f"the server cannot write its cache: {error.strerror}") from None
 
@@ -134,7 +137,7 @@ class Cache:
 
     def _remove(self, folder: Path) -> None:
         with contextlib.suppress(RuntimeError):  # closing, which removes all
-            self._threads.submit(shutil.rmtree, folder, ignore_errors=True)
+            self._threads.submit(_remove_tree, folder)
 
 
 @contextlib.contextmanager
@@ -164,7 +167,12 @@ def _locked(folder: Path, how: int) -> Iterator[None]:
 def _remove_all(folder: Path) -> None:
     with contextlib.suppress(OSError):
         (folder / "shown").chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)
+    _remove_tree(folder)
+
+
+def _remove_tree(folder: Path) -> None:
+    """A package's folders may be nested deeper than `shutil.rmtree` can go."""
+    subprocess.run(["/bin/rm", "-rf", "--", folder], capture_output=True, env={})
 
 
 def _size(folder: Path, *, linked: bool = True) -> int:

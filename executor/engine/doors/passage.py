@@ -26,6 +26,8 @@ from .tools import Tools
 # Questions that cost the server work and not the application. Past them the door shuts.
 _MOST_OTHER_QUESTIONS = 200
 _QUESTION_BYTES = doors.MOST_ARGUMENT_BYTES + (4 << 10)
+# Large arguments are paced, since checking them takes the server's time from other calls.
+_SMALL_BYTES, _BYTES_A_SECOND = 16 << 10, 8 << 20
 NO_INDEX = "this server has no package index: the operator can give it one with --package-index"
 
 # Around a wait, during which the call holds no turn and its clock stands still.
@@ -51,6 +53,7 @@ class Passage:
         self._wait_seconds = self._seconds_left = wait_seconds
         self._waits, self._deadline = 0, 0.0
         self._other_questions = 0
+        self._pacing = asyncio.Lock()
         self._added: list[str] = []
         self._held: set[Entry] = set()
 
@@ -110,6 +113,9 @@ class Passage:
         try:
             question = await _receive(connection)
             if isinstance(question, Invoke) and self.tools and self._seconds_left > 0:
+                if (size := len(question.arguments)) > _SMALL_BYTES:
+                    async with self._pacing:
+                        await asyncio.sleep(size / _BYTES_A_SECOND)
                 event = self.tools.event_for(question)
                 async with pause(), self._patience():
                     answer = await self.tools.call(event)
