@@ -16,6 +16,7 @@ from tests.support import Server, start_server
 
 from . import peers, timing, workloads
 from .doors import doors
+from .grading import grading, scaled
 from .scripts import scripts
 from .timing import Row
 
@@ -127,7 +128,7 @@ def scaling(server: Server, client: Client) -> Iterator[Row]:
             files={str(number): b"x" for number in range(500 * n)},
         ),
     }
-    for name, work in works.items():
+    for name, work in (works | scaled(client)).items():
         tenfold, usual = functools.partial(work, 10), functools.partial(work, 1)
         samples = timing.in_turns(tenfold, usual, 5)
         yield timing.compare(f"10 x {name}", "1 x", *samples, 10, at_most=True)
@@ -162,5 +163,5 @@ def _another_server() -> Iterator[Client]:
 
 ALL = {
     suite.__name__: suite
-    for suite in (latency, sustained, sessions, neighbour, scaling, scripts, doors)
+    for suite in (latency, sustained, sessions, neighbour, scaling, scripts, doors, grading)
 }

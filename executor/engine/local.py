@@ -204,7 +204,7 @@ class LocalService:
         info.CopyFrom(await asyncio.to_thread(lambda: self._info))
         info.default_limits.CopyFrom(self.policy(caller).default)
         info.max_limits.CopyFrom(self.policy(caller).most)
-        found = await self.survey_languages(caller.tenant)
+        found = {} if request.skip_toolchains else await self.survey_languages(caller.tenant)
         info.languages.update({name: text for name, (works, text) in found.items() if works})
         return info
 

@@ -1857,9 +1857,17 @@ global___ListFilesResponse = ListFilesResponse
 class GetServerInfoRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    SKIP_TOOLCHAINS_FIELD_NUMBER: builtins.int
+    skip_toolchains: builtins.bool
+    """Lists only Python and Bash. To list the others for the first time, a server
+    runs a program in each, which can take seconds.
+    """
     def __init__(
         self,
+        *,
+        skip_toolchains: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["skip_toolchains", b"skip_toolchains"]) -> None: ...
 
 global___GetServerInfoRequest = GetServerInfoRequest
 

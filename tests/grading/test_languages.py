@@ -70,6 +70,7 @@ def test_compiled_programs_at_once(own_client):
 def test_only_what_has_run_is_offered(own_client):
     offered = own_client.info().languages
     assert offered.keys() == {"python", "bash", "shout"} and offered["shout"] == "V1"
+    assert own_client.info(toolchains=False).languages.keys() == {"python", "bash"}
 
 
 def test_a_missing_one_says_what_to_install(own_client):

@@ -111,7 +111,8 @@ def test_a_run_alone_has_the_same_endings(client):
         return client.run(PROGRAMS[language], language=language, stdin=stdin, limits=LIMITS).status
 
     assert status("c", "1") == status("go", "1") == "crashed"
-    assert status("java", "2") == "memory_limit"
+    full = client.run(PROGRAMS["java"], language="java", stdin="2", limits=LIMITS)
+    assert full.status == "memory_limit" and "Stopped at the memory limit" in full.code_output
 
 
 def test_the_compiler_has_limits_and_output_of_its_own(client):

@@ -50,9 +50,9 @@ def test_node(with_token, tmp_path):
 def test_grading(tmp_path):
     programs = {
         "right": ("print(sum(map(int, open(0).read().split())))", "accepted"),
-        "wrong": ("print(0)", "wrong answer"),
-        "unprinted": ("sum(map(int, input().split()))", "wrong answer"),
-        "raises": ("input(); input()", "error (EOFError)"),
+        "wrong": ("print(0)", "wrong_answer"),
+        "unprinted": ("sum(map(int, input().split()))", "wrong_answer"),
+        "raises": ("input(); input()", "error"),
         "loops": ("while True: pass", "cpu_limit"),
         "hogs": ("data = b'x' * (1 << 30)", "memory_limit"),
     }

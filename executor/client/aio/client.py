@@ -155,9 +155,13 @@ class AsyncClient:
         response: pb.GetSessionResponse = await self._call("GetSession", request)
         return AsyncSession(self, response.session)
 
-    async def info(self) -> ServerInfo:
-        """Describe the languages, packages and limits on offer."""
-        return ServerInfo.from_proto(await self._call("GetServerInfo", pb.GetServerInfoRequest()))
+    async def info(self, *, toolchains: bool = True) -> ServerInfo:
+        """Describe the languages, packages and limits on offer.
+
+        Without `toolchains` it lists only Python and Bash, and never waits for others to be tried.
+        """
+        request = pb.GetServerInfoRequest(skip_toolchains=not toolchains)
+        return ServerInfo.from_proto(await self._call("GetServerInfo", request))
 
     async def close(self) -> None:
         """Close the connection."""

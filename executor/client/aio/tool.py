@@ -204,7 +204,7 @@ class AsyncCodeTool:
         if not self._sandbox_text:
             await self._take_up()
             text = tool_text.describe(
-                await self.client.info(), self.limits, self.packages, self.hosts
+                await self.client.info(toolchains=False), self.limits, self.packages, self.hosts
             )
             self._sandbox_text = f"{text}\n{functions.describe(self._functions)}".strip()
 

@@ -151,9 +151,13 @@ class Client:
         response: pb.GetSessionResponse = self._call("GetSession", request)
         return Session(self, response.session)
 
-    def info(self) -> ServerInfo:
-        """Describe the languages, packages and limits on offer."""
-        return ServerInfo.from_proto(self._call("GetServerInfo", pb.GetServerInfoRequest()))
+    def info(self, *, toolchains: bool = True) -> ServerInfo:
+        """Describe the languages, packages and limits on offer.
+
+        Without `toolchains` it lists only Python and Bash, and never waits for others to be tried.
+        """
+        request = pb.GetServerInfoRequest(skip_toolchains=not toolchains)
+        return ServerInfo.from_proto(self._call("GetServerInfo", request))
 
     def close(self) -> None:
         """Close the connection."""

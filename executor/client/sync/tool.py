@@ -202,7 +202,9 @@ class CodeTool:
     def _fetch_description(self) -> None:
         if not self._sandbox_text:
             self._take_up()
-            text = tool_text.describe(self.client.info(), self.limits, self.packages, self.hosts)
+            text = tool_text.describe(
+                self.client.info(toolchains=False), self.limits, self.packages, self.hosts
+            )
             self._sandbox_text = f"{text}\n{functions.describe(self._functions)}".strip()
 
     def _run(self, code: str, call: _Call) -> Reply:

@@ -148,7 +148,7 @@ def _traceback(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> byte
 
 
 def _verdicts(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> list[str]:
-    notes = [] if response.status == pb.STATUS_OK else [_ending(response, job.limits, outcome)]
+    notes = [] if response.status == pb.STATUS_OK else [_ending(response, job, outcome)]
     if outcome.displays_left_out:
         notes.append("Some displays were left out, as too many or too large for the response.")
     if outcome.disk_usage[1] >= MOST_INODES:
@@ -174,7 +174,8 @@ def _failed_to_connect(outcome: Outcome) -> bool:
     return any(_NOT_CONNECTED.search(text, 0, 2000) for text in said)
 
 
-def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -> str:
+def _ending(response: pb.ExecuteResponse, job: Job, outcome: Outcome) -> str:
+    limits = job.limits
     match response.status:
         case pb.STATUS_TIME_LIMIT:
             return f"Stopped at the time limit of {seconds(limits.timeout):g} s."
@@ -183,7 +184,9 @@ def _ending(response: pb.ExecuteResponse, limits: pb.Limits, outcome: Outcome) -
         case pb.STATUS_MEMORY_LIMIT:
             limit = size_text(limits.memory_bytes)
             # With no cap to blame, it is the kernel that has found all sandboxes too large.
-            if outcome.shortage or response.usage.peak_memory_bytes < limits.memory_bytes * 0.9:
+            below = response.usage.peak_memory_bytes < limits.memory_bytes * 0.9
+            has_heap = job.program and "memory_limit" in job.program.language.endings
+            if outcome.shortage or (below and not has_heap):
                 cause = outcome.shortage or "the server ran out of memory"
                 return f"Stopped below the memory limit of {limit}: {cause}."
             return f"Stopped at the memory limit of {limit}."

@@ -73,7 +73,9 @@ async def serve_http(
     client: AsyncClient, options: Options, *, listener: socket.socket, address: Address, gate: Gate
 ) -> None:
     """Serve at /mcp until SIGINT or SIGTERM."""
-    description = tool_text.describe(await client.info(), None, options.packages, options.hosts)
+    description = tool_text.describe(
+        await client.info(toolchains=False), None, options.packages, options.hosts
+    )
     description += "\nState lasts only if you pass the `session` that your first reply names."
     definitions = [_definition(call, description, session=_SESSION) for call in _CALLS]
     async with aclosing(Handles(client, packages=options.packages, hosts=options.hosts)) as handles:

@@ -98,7 +98,9 @@ async def _request(exchange: Exchange, process: _Process, pid: int) -> pb.Execut
     if given := exchange.request.headers.get("connect-timeout-ms"):
         if not (given.isascii() and given.isdigit() and len(given) <= 10):
             raise bad_request("the header Connect-Timeout-Ms", "must be a number")
-        most = seconds((await exchange.call("GetServerInfo")).max_limits.timeout)
+        most = seconds(
+            (await exchange.call("GetServerInfo", skip_toolchains=True)).max_limits.timeout
+        )
         request.limits.timeout.FromMilliseconds(min(int(given), int(most * 1000)))
     request.max_response_bytes = MOST_MESSAGE_BYTES
     return request

@@ -56,7 +56,10 @@ class _Query(pydantic.BaseModel):
 async def _create(exchange: Exchange) -> None:
     fields = await exchange.json()
     _refuse_options(fields, *_NOT_SERVED)
-    asked, info = jsons.validate(_New, fields), await exchange.call("GetServerInfo")
+    asked, info = (
+        jsons.validate(_New, fields),
+        await exchange.call("GetServerInfo", skip_toolchains=True),
+    )
     # Their SDKs stop a call themselves, and expect all of its output.
     limits = pb.Limits(timeout=info.max_limits.timeout, output_bytes=info.max_limits.output_bytes)
     limits.cpu_cores, limits.memory_bytes = asked.cpuCount, asked.memoryMB << 20
