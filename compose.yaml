@@ -11,10 +11,13 @@ services:
     environment:
       EXECUTOR_TOKENS: default:${EXECUTOR_TOKEN:?set it to a secret of 16 characters or more}
       EXECUTOR_SHUTDOWN_GRACE: 30
-    stop_grace_period: 40s
+    # For running calls, and then for saving sessions.
+    stop_grace_period: 70s
     # The server sizes itself by this.
     mem_limit: 4g
     read_only: true
+    volumes:
+      - store:/var/lib/executor
     tmpfs:
       - /tmp
     cap_drop:
@@ -27,3 +30,6 @@ services:
       - systempaths=unconfined
       # Lets the server divide the container's cgroup among sandboxes.
       - writable-cgroups=true
+volumes:
+  # Sessions and snapshots. `docker compose down --volumes` removes them.
+  store:

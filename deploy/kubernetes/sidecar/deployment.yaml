@@ -6,12 +6,16 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: orchestrator
+  # The old pod must have saved its sessions, and let go of the volume, before the new one starts.
+  strategy: {type: Recreate}
   template:
     metadata:
       labels:
         app.kubernetes.io/name: orchestrator
     spec:
       runtimeClassName: cgroup-writable
+      # For the application to stop, and then for the executor to save its sessions.
+      terminationGracePeriodSeconds: 60
       # If the application needs a token, mount a projected volume in its container alone.
       automountServiceAccountToken: false
       # A Service named "executor" would otherwise fill the environment with EXECUTOR_* variables.
@@ -32,7 +36,8 @@ spec:
             - {name: EXECUTOR_ENFORCEMENT, value: cgroup}
             # `restricted` keeps the container's /proc masked, so a sandbox cannot mount its own.
             - {name: EXECUTOR_PROC, value: "false"}
-            # By then the only caller is gone, and as little as 2 s may be left.
+            - {name: EXECUTOR_STORE, value: /var/lib/executor}
+            # By then the only caller is gone, and what time is left is for saving sessions.
             - {name: EXECUTOR_SHUTDOWN_GRACE, value: "1"}
           # Kubelet's gRPC probes cannot reach a Unix socket.
           startupProbe:
@@ -69,6 +74,7 @@ spec:
             limits: {cpu: "2", memory: 4Gi}
           volumeMounts:
             - {name: socket, mountPath: /run/executor}
+            - {name: store, mountPath: /var/lib/executor}
             - {name: tmp, mountPath: /tmp}
       containers:
         # Your application goes here. The example borrows the executor's image for its client.
@@ -96,6 +102,8 @@ spec:
       volumes:
         - name: socket
           emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        - name: store
+          persistentVolumeClaim: {claimName: executor-store}
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
         - name: app

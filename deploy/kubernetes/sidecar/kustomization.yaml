@@ -3,6 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - deployment.yaml
+  - store.yaml
 configMapGenerator:
   - name: orchestrator
     files: [orchestrator.py]

@@ -1,0 +1,41 @@
+# For `service`: a bucket that the replicas share, so that sessions outlive their pods. The Secret
+# "executor-store" has EXECUTOR_STORE=s3://BUCKET and the AWS_* variables: see docs/keeping.md.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: Deployment, name: executor}
+    patch: |
+      kind: any
+      metadata: {name: any}
+      spec:
+        template:
+          spec:
+            # The preStop pause, the grace for running calls, and as long again to save sessions.
+            terminationGracePeriodSeconds: 260
+            containers:
+              - name: executor
+                envFrom:
+                  - secretRef: {name: executor-store}
+                env:
+                  # Sessions move to another replica, so there is no need to wait for their end.
+                  - {name: EXECUTOR_DRAIN_SESSIONS, value: "false"}
+                  - {name: EXECUTOR_SHUTDOWN_GRACE, value: "120"}
+  # DNS, and HTTPS to anything but link-local addresses. Narrow it to your bucket's, if you can.
+  - target: {kind: NetworkPolicy, name: executor}
+    patch: |
+      - op: add
+        path: /spec/egress/-
+        value:
+          to:
+            - namespaceSelector:
+                matchLabels: {kubernetes.io/metadata.name: kube-system}
+          ports:
+            - {port: 53, protocol: UDP}
+            - {port: 53, protocol: TCP}
+      - op: add
+        path: /spec/egress/-
+        value:
+          to:
+            - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
+          ports:
+            - port: 443

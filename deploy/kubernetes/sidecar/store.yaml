@@ -1,0 +1,9 @@
+# Where sessions wait while the pod is replaced. It takes the cluster's default storage class.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: executor-store
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 20Gi}
