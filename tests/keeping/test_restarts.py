@@ -11,6 +11,19 @@ from tests.keeping.stores import record, serving, stored_files, value
 from tests.support import failed_start, start_server, wait_until
 
 SOON = ("--save-after", 0.2)
+# Changes a variable once the session has been pickled, which happens in a fork.
+WAITER = """
+import os, threading, time
+class Marks:
+    def __reduce__(self):
+        open('/tmp/pickled', 'w')
+        return int, ()
+x, marks = [], Marks()
+def wait():
+    while not os.path.exists('/tmp/pickled'): time.sleep(0.01)
+    x.append(1)
+    open('done', 'w')
+"""
 
 
 def is_paused(store, session):
@@ -68,11 +81,22 @@ def test_after_a_kill_a_session_says_from_when_it_is(tmp_path):
 
 def test_idle_sessions_move_to_the_store_and_expire_there(tmp_path):
     with serving(tmp_path, *SOON, "--pause-after", 0.5) as (_, client):
-        kept, brief = client.session(), client.session(idle_timeout=4)
-        kept.run("import threading; x = []; threading.Timer(0.3, x.append, [1]).start()")
-        wait_until(lambda: is_paused(tmp_path, kept) and is_paused(tmp_path, brief))
+        kept, brief = client.session(), client.session()
+        kept.run("x = 1")
+        wait_until(lambda: is_paused(tmp_path, kept))
+        brief.set_idle_timeout(0.5)
+        brief.pause()
         wait_until(lambda: not stored_files(tmp_path, brief.id))
-        assert value(kept, "x") == [1]
+        assert value(kept, "x") == 1
+
+
+def test_what_ran_in_the_background_after_a_save_is_kept_too(tmp_path):
+    with serving(tmp_path, *SOON) as (_, client), client.session() as session:
+        session.run(f"{WAITER}\nthreading.Thread(target=wait).start()")
+        wait_until(lambda: "calls" in str(record(tmp_path, session.id)))
+        wait_until(session.list_files)
+        session.pause()
+        assert value(session, "x") == [1]
 
 
 def test_idle_sessions_make_room_for_new_ones(tmp_path):
@@ -93,6 +117,9 @@ def test_a_broken_store_costs_a_live_session_nothing(tmp_path):
         assert value(session, "x") == 1
         (tmp_path / "v1").unlink()
         wait_until(lambda: record(tmp_path, session.id))
+        shutil.rmtree(tmp_path / "v1")  # so that the last save will not do
+        session.pause()
+        assert value(session, "x") == 1
 
 
 def test_a_call_does_not_wait_for_a_save(tmp_path):

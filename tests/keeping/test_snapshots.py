@@ -106,6 +106,7 @@ def test_damage_is_told_and_can_be_deleted(alice, store, suffix, damage, told):
         with pytest.raises(SnapshotDamagedError, match=told):
             call()
     alice.snapshots(), alice.sessions()
+    stored_files(store, session.id)[0].with_name("0.files#1").touch()  # as a killed save leaves
     alice.delete_snapshot(snapshot.id)
     session.close()
     assert stored_files(store, snapshot.id) == stored_files(store, session.id) == []

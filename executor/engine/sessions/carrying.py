@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import errno
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, size_text
 from executor.engine.run.place import Lease
 from executor.engine.store.records import Contents
+from executor.guest.protocol.frames import Message
 from executor.guest.protocol.keeping import FILES, VARIABLES, Flush, Moved, Pack, Unpack
+from executor.guest.protocol.messages import Done, Run
 from executor.sandbox import processes
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.sandbox import Sandbox
@@ -20,15 +22,23 @@ from .flow import FlowError
 # Takes the bytes of the part that it is told the name of.
 Sink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
 
-_FLUSH_SECONDS = 10
+_FLUSH_SECONDS, _START_SECONDS = 10, 60
 _NAMES_TOLD = 30
 
 
 async def take_out(live: Lease, sink: Sink, *, files_will_do: bool) -> Contents:
     """The sandbox must be running no call. With `files_will_do`, it may leave the variables out."""
+    with _same_checkpoint(live.sandbox):
+        contents = await _take_out(live, sink, files_will_do)
+    if contents.not_carried:  # which may be open files, whose buffers are now empty
+        live.sandbox.interpreter.on_idle()
+    return contents
+
+
+async def _take_out(live: Lease, sink: Sink, files_will_do: bool) -> Contents:
     sandbox, worker, given = live.sandbox, live.sandbox.interpreter, live.sandbox.allowance
     async with flow.room_for_a_copy(sandbox):
-        answers = await _flush(sandbox)
+        answers = await _ask(sandbox, Flush(), Moved, _FLUSH_SECONDS)
         contents = Contents(
             had_processes=has_processes(live),
             notes=live.notes,
@@ -75,8 +85,8 @@ def is_still(live: Lease) -> bool:
 class Arrival:
     """Fills a new sandbox: `put` each part, files first, and then `tell` its first response."""
 
-    def __init__(self, live: Lease) -> None:
-        self._live = live
+    def __init__(self, live: Lease, env: dict[str, str]) -> None:
+        self._live, self._env = live, "\0".join(f"{name}={value}" for name, value in env.items())
         self._not_loaded: list[str] = []
         self._problem = ""
 
@@ -94,9 +104,12 @@ class Arrival:
                 raise
 
         try:
+            if part == FILES and self._env:
+                await self._start_with_env()
+            order = Unpack(part, self._env)
             async with (
                 flow.room_for_a_copy(sandbox),
-                flow.start(sandbox.interpreter, Unpack(part)) as unpacking,
+                flow.start(sandbox.interpreter, order) as unpacking,
             ):
                 await unpacking.feed(watched())
             if not sandbox.interpreter.alive:
@@ -111,6 +124,14 @@ class Arrival:
         except OSError as error:
             raise Refusal(Reason.SERVER_BUSY, f"cannot load the {part}: {error}") from None
 
+    async def _start_with_env(self) -> None:
+        """A worker starts anew for a variable like PYTHONHASHSEED, but only at its first cell."""
+        empty = Run("cell", "", self._env, 0, 0, has_stdin=False, is_last=False)
+        if not await _ask(self._live.sandbox, empty, Done, _START_SECONDS):
+            raise Refusal(
+                Reason.SERVER_BUSY, "the interpreter did not start with the session's env"
+            )
+
     def _judge(self, part: str, error: FlowError) -> None:
         """Raises unless it is best to go on without the variables."""
         sandbox = self._live.sandbox
@@ -118,11 +139,13 @@ class Arrival:
             raise Refusal(Reason.NOT_SERVING, "the sandbox was lost as it was being filled")
         if sandbox.shortage:
             raise Refusal(Reason.SERVER_BUSY, f"cannot load the {part}: {sandbox.shortage}")
-        if part == FILES and (error.errno == errno.ENOSPC or not sandbox.interpreter.alive):
+        if part != FILES:
+            return
+        if error.errno == errno.ENOSPC or sandbox.memory_kills():
             room = size_text(sandbox.allowance.disk_bytes)
             raise Refusal(Reason.WORKSPACE_FULL, f"the files do not fit into {room}")
-        if part == FILES:
-            raise Refusal(Reason.SNAPSHOT_DAMAGED, f"cannot unpack the files: {error}")
+        reason = Reason.SNAPSHOT_DAMAGED if sandbox.interpreter.alive else Reason.SERVER_BUSY
+        raise Refusal(reason, f"cannot unpack the files: {error}")
 
     def tell(self, contents: Contents) -> list[str]:
         """Returns the names of the variables that are missing."""
@@ -133,7 +156,7 @@ class Arrival:
         if self._problem:
             live.notes.append(f"The saved variables could not be loaded: {self._problem}.")
         if missing:
-            names = ", ".join(repr(name)[1:-1] for name in missing[:_NAMES_TOLD])
+            names = ", ".join(repr(name)[1:-1][:100] for name in missing[:_NAMES_TOLD])
             more = f" and {len(missing) - _NAMES_TOLD} more" * (len(missing) > _NAMES_TOLD)
             live.notes.append(
                 "The session was restored from a copy. These variables could not be copied, and"
@@ -145,10 +168,22 @@ class Arrival:
         return missing
 
 
-async def _flush(sandbox: Sandbox) -> bool:
+async def _ask(sandbox: Sandbox, order: Message, answer: type[Message], seconds: float) -> bool:
     """Whether the worker answers."""
-    with sandbox.interpreter.exchange(Moved, lambda _: None) as exchange:
-        sandbox.interpreter.tell(Flush())
+    with sandbox.interpreter.exchange(answer, lambda _: None) as exchange:
+        sandbox.interpreter.tell(order)
         with contextlib.suppress(TimeoutError):
-            return bool(await asyncio.wait_for(exchange.answer(), _FLUSH_SECONDS))
+            return bool(await asyncio.wait_for(exchange.answer(), seconds))
     return False
+
+
+@contextlib.contextmanager
+def _same_checkpoint(sandbox: Sandbox) -> Iterator[None]:
+    """Packing changes no variable, so it calls for no new one."""
+    worker = sandbox.interpreter
+    sandbox.renew_checkpoint()
+    on_idle, worker.on_idle = worker.on_idle, lambda: None
+    try:
+        yield
+    finally:
+        worker.on_idle = on_idle

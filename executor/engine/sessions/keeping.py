@@ -12,6 +12,7 @@ from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, no_session
 from executor.engine.store.records import Record, Save
 from executor.engine.store.store import HELD_MARGIN_SECONDS, SESSIONS, Entry, Overtaken, Store
+from executor.guest.protocol.keeping import VARIABLES
 from executor.sandbox.tasks import spawn
 
 from . import carrying, saves
@@ -65,6 +66,12 @@ class Keeping:
 
     def start(self, sessions: Iterable[Session]) -> None:
         self._loops = [spawn(self._watch(sessions)), spawn(self._sweep())]
+
+    def drain(self, sessions: Iterable[Session], *, serving: bool) -> None:
+        """The server is stopping. Unless it is still `serving` them, each leaves once idle."""
+        self.stopping, self.leaving = True, not serving
+        self._loops[0].cancel()  # which may be in a long sleep
+        self._loops[0] = spawn(self._watch(sessions))
 
     async def close(self, sessions: Iterable[Session], seconds: float) -> None:
         """Moves all to the store. One that is not there in time keeps its last save."""
@@ -131,7 +138,7 @@ class Keeping:
         await session.storing.acquire()
         try:
             async with session.hold(live):
-                change = session.changed_at
+                change, still = session.changed_at, carrying.is_still(live)
                 save = await saves.write(
                     self.store, entry, session, live, files_will_do=files_will_do, calls=True
                 )
@@ -145,12 +152,12 @@ class Keeping:
         commit.add_done_callback(lambda _: session.storing.release())
         commit.add_done_callback(_look_at)
         await asyncio.shield(commit)
-        session.saved_change = change
+        session.saved_change, session.saved_still = change, still
         session.description.not_carried[:] = save.contents.not_carried
 
     async def pause(self, session: Session, *, whatever_happens: bool = False) -> None:
         """Frees its sandbox and lets any server take it, unless it has been used meanwhile."""
-        if session.live and not (_is_unchanged(session) and carrying.is_still(session.live)):
+        if session.live and not await self._last_save_will_do(session):
             await self.save(session, files_will_do=whatever_happens or self.leaving)
         used = session.busy or (session.live and session.saved_change != session.changed_at)
         if session.ended or (used and not whatever_happens):
@@ -158,6 +165,12 @@ class Keeping:
         assert session.entry is not None
         session.end(moved=True)
         await asyncio.shield(self._begin(session.entry.folder, self._release(session)))
+
+    async def _last_save_will_do(self, session: Session) -> bool:
+        if not (session.entry and _is_unchanged(session) and session.saved_still):
+            return False
+        save = current_save(session)
+        return VARIABLES in save.parts and await self.store.has(session.entry, save)
 
     async def _release(self, session: Session) -> None:
         async with session.storing:
@@ -210,10 +223,15 @@ class Keeping:
     # What nobody has asked for.
 
     def relieve(self, sessions: Iterable[Session]) -> None:
-        """Memory or places are short: moves the longest idle of these to the store."""
+        """Memory or places are short: moves the longest idle of these to the store.
+
+        Those that would lose a process or a variable by it go last.
+        """
         least = min(_LEAST_IDLE_SECONDS, self.times.save_after)
         idle = [each for each in sessions if each.live and each.idle_seconds >= least]
-        for session in sorted(idle, key=lambda each: -each.idle_seconds):
+        for session in sorted(
+            idle, key=lambda each: (_has_more_than_is_saved(each), -each.idle_seconds)
+        ):
             if len(self._chores) < _CHORES_AT_ONCE and self._is_free(session):
                 self._start_chore(session, self.pause(session))
                 return
@@ -227,7 +245,7 @@ class Keeping:
                         await asyncio.wait(self._chores, return_when=asyncio.FIRST_COMPLETED)
                     if self._is_free(session) and (chore := self._due(session)):
                         self._start_chore(session, chore(session))
-            await asyncio.sleep(0.05 if self.leaving else min(self.times.save_after / 4, 0.5))
+            await asyncio.sleep(0.05 if self.leaving else min(self.times.save_after / 4, 2))
 
     def _due(self, session: Session) -> Callable[[Session], Coroutine[Any, Any, None]] | None:
         times, record = self.times, session.entry and session.entry.record
@@ -295,6 +313,11 @@ def current_save(session: Session) -> Save:
 
 def _is_unchanged(session: Session) -> bool:
     return session.saved_change == session.changed_at
+
+
+def _has_more_than_is_saved(session: Session) -> bool:
+    contents = current_save(session).contents if session.is_saved else None
+    return bool(contents and (contents.had_processes or contents.not_carried))
 
 
 def _look_at(task: asyncio.Task[Any]) -> None:

@@ -67,6 +67,7 @@ class Session:
         # When a call or an upload last ended, and what that was at the last save.
         self.changed_at = time.monotonic()
         self.saved_change: float | None = None
+        self.saved_still = False  # nothing ran in the background then
         self.lost_sandbox = False
         self.ended = self.moved = False
         self._waking: asyncio.Task[None] | None = None

@@ -50,9 +50,7 @@ class Sessions:
         self.save_seconds = 0.0  # that `close` has for moving them all to the store
         if keeping:
             keeping.start(self)
-            scheduler.on_shortage.append(
-                lambda tenant: keeping.relieve(each for each in self if each.tenant == tenant)
-            )
+            scheduler.on_shortage.append(self._relieve)
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -150,9 +148,8 @@ class Sessions:
             ticket.release()
 
     def drain(self, *, serving: bool) -> None:
-        """The server is stopping. Unless it is still `serving` them, each leaves once idle."""
         if self.keeping:
-            self.keeping.stopping, self.keeping.leaving = True, not serving
+            self.keeping.drain(self, serving=serving)
 
     async def close(self) -> None:
         was_closed, self._closed = self._closed, True
@@ -166,6 +163,8 @@ class Sessions:
 
     async def wake(self, session: Session) -> None:
         assert session.entry is not None
+        if self._scheduler.sessions.over_quota(session.tenant):  # so that a retry finds room
+            self._relieve(session.tenant)
         async with session.storing, self._furnish(session) as filling:
             await filling.load(self.stored().store, session.entry, current_save(session))
             session.lost_sandbox, session.saved_change = False, None
@@ -228,6 +227,9 @@ class Sessions:
             raise
         self._sessions[session.id] = session
         session.move_into(live)
+
+    def _relieve(self, tenant: str) -> None:
+        self.stored().relieve(each for each in self if each.tenant == tenant)
 
     def _policy_of(self, tenant: str) -> limits.LimitPolicy:
         return self._policy.within(self._scheduler.quotas.of(tenant))

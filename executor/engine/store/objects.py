@@ -105,13 +105,19 @@ class Objects:
         with contextlib.suppress(FileNotFoundError), _failures():
             await _soon(obstore.delete_async(self._store, path))
 
-    def remove_leavings(self, older_than: float) -> None:
-        """What a killed writer leaves in a folder, and no listing shows. It blocks."""
-        for path in self.folder.glob("*/*/*/*#*") if self.folder else ():
+    async def remove_leavings(self, pattern: str, older_than: float = 0) -> None:
+        """Partial files of a writer that was killed, which no listing shows."""
+
+        def remove(folder: Path) -> None:
             with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > older_than:
-                    path.unlink()
-                    path.parent.rmdir()
+                for path in list(folder.glob(f"{pattern}#*")):
+                    with contextlib.suppress(OSError):
+                        if time.time() - path.stat().st_mtime >= older_than:
+                            path.unlink()
+                            path.parent.rmdir()
+
+        if self.folder:
+            await asyncio.to_thread(remove, self.folder)
 
     def _check_room(self) -> None:
         """The disk has other users."""

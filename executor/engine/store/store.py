@@ -122,9 +122,16 @@ class Store:
         with contextlib.suppress(Refusal):  # the next commit tries again
             await self._delete([each for each in present if not each.path.startswith(kept)])
 
+    async def has(self, entry: Entry, save: Save) -> bool:
+        """Whether all of its parts are still there."""
+        sizes = {each.path: each.size for each in await self._objects.list(entry.folder)}
+        prefix = f"{entry.folder}/{save.name}."
+        return all(sizes.get(prefix + name) == part.size for name, part in save.parts.items())
+
     async def remove(self, entry: Entry) -> bool:
         """Whether there was anything."""
         await self._delete(present := await self._objects.list(entry.folder))
+        await self._objects.remove_leavings(f"{entry.folder}/*")
         return bool(present)
 
     async def discard(self, entry: Entry, name: str) -> None:
@@ -159,9 +166,8 @@ class Store:
     async def read(self, entry: Entry, save: Save, part: str) -> AsyncIterator[bytes]:
         """Raises SNAPSHOT_DAMAGED, at the latest after the last chunk."""
         path, expected, crc32 = f"{entry.folder}/{save.name}.{part}", save.parts.get(part), 0
-        sizes = {each.path: each.size for each in await self._objects.list(entry.folder)}
-        if expected is None or sizes.get(path) != expected.size:
-            raise damaged(f"its {part} are missing or cut short")
+        if expected is None or not await self.has(entry, save):
+            raise damaged("a part is missing or cut short")
         try:
             async for chunk in self._objects.read(path, expected.size):
                 crc32 = zlib.crc32(chunk, crc32)
@@ -189,7 +195,7 @@ class Store:
                 over = expiry < time.time()
             if over and folder.count("/") == 2:
                 await self._delete(present)
-        await asyncio.to_thread(self._objects.remove_leavings, _ORPHAN_SECONDS)
+        await self._objects.remove_leavings("*/*/*/*", _ORPHAN_SECONDS)
 
     async def _count(self, account: str, unless_within: float) -> None:
         if (

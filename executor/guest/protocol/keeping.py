@@ -25,6 +25,7 @@ class Pack(Message, kind=97):
 
 class Unpack(Message, kind=98):
     part: str
+    env: str = ""  # as in `Run`: the session's, under which its libraries were imported
 
 
 class Pipe(Message, kind=99):

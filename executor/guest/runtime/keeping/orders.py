@@ -32,6 +32,10 @@ def carry_out(order: Flush | Pack | Unpack) -> None:
     channel.send(Moved("", 0))
 
 
+def loads_variables(order: Flush | Pack | Unpack) -> bool:
+    return isinstance(order, Unpack) and order.part == keeping.VARIABLES
+
+
 def _short(text: str) -> str:
     return text.encode(errors="replace").decode()[: keeping.TEXT_CHARACTERS]
 
@@ -58,7 +62,7 @@ def _move(order: Pack | Unpack) -> list[str]:
         with own_imports():
             from . import files, variables
         if order.part == keeping.VARIABLES:
-            return variables.load(source)
+            return variables.load(source, order.env)
         files.unpack(source)
         return []
 

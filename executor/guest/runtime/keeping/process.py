@@ -64,6 +64,9 @@ def restore(saved: dict[str, Any]) -> None:
     present = [each for each in sys.path if each not in saved["path"]]
     path = (each for entry in saved["path"] for each in (present if entry is None else [entry]))
     sys.path[:] = dict.fromkeys([*path, *present])
+
+
+def import_modules(saved: dict[str, Any]) -> None:
     for name in saved["modules"]:
         with contextlib.suppress(Exception, SystemExit):  # its variable is then named as lost
             importlib.import_module(name)

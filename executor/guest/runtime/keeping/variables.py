@@ -14,6 +14,7 @@ import time
 from typing import Any, BinaryIO, NoReturn
 
 from ...runners.python import cell
+from .. import environment
 from . import own_imports, process, rebuilding
 
 FORMAT = 1
@@ -40,7 +41,7 @@ def save(file: BinaryIO) -> list[str]:
     return _names(failing)
 
 
-def load(file: BinaryIO) -> list[str]:
+def load(file: BinaryIO, env: str = "") -> list[str]:
     """Returns the names that did not load here. Raises if none could."""
     header = json.loads(file.readline())
     if header["format"] != FORMAT:
@@ -48,7 +49,10 @@ def load(file: BinaryIO) -> list[str]:
     with own_imports():
         importlib.import_module("cloudpickle")
     process.restore(header)
+    earlier = environment.apply(env)
+    process.import_modules(header)
     values, failing = rebuilding.unpickle(file, header["bytecode"])
+    environment.update(earlier)
     process.apply_library_settings(values)
     if header["last_value"] and "_" in values:
         cell.shell().last_value = values["_"]
