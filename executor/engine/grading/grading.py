@@ -42,9 +42,14 @@ class Gradings:
         task.add_done_callback(self._tasks.remove)
         task.add_done_callback(lambda _: grading.news.set())
 
+        def on_end(_: object) -> None:
+            grading.release()
+            if not task.cancelled():
+                task.exception()  # a caller who has left does not want it, and asyncio would log it
+
         def on_leaving() -> None:
             task.cancel()
-            task.add_done_callback(lambda _: grading.release())
+            task.add_done_callback(on_end)
 
         caller.until_answered.callback(on_leaving)
         while True:
