@@ -74,5 +74,7 @@ def token_in(headers: Mapping[str, Any]) -> str | None:
         return value.strip()
     if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):
-            return base64.b64decode(value).decode().partition(":")[2]
+            # E2B's SDKs name a user here, with no password, beside their token.
+            if password := base64.b64decode(value).decode().partition(":")[2]:
+                return password
     return next((headers[name] for name in _TOKEN_HEADERS if name in headers), None)

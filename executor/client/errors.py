@@ -9,6 +9,7 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from executor.api.reasons import Reason
+from executor.client import proxies
 
 
 class ExecutorError(Exception):
@@ -134,6 +135,9 @@ def translate(failure: grpc.RpcError, address: str) -> ExecutorError:
         error.reason = info.reason
         error.retry_after = hint.retry_delay.ToTimedelta().total_seconds()
         return error
+    if by_proxy := proxies.explain(call, address):
+        message, broke = by_proxy
+        return (ConnectionFailedError if broke else ExecutorError)(message)
     if call.code() in _NO_CONNECTION:
         return ConnectionFailedError(
             f"no connection to the server at {address}. Check that it is running there, and that "

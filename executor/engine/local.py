@@ -18,14 +18,14 @@ from executor.engine.run.call import Call
 from executor.engine.run.calls import Calls
 from executor.engine.run.place import Alone
 from executor.engine.run.program import Toolchains
-from executor.engine.sessions import files, listing, snapshots
+from executor.engine.sessions import files, listing, pieces, snapshots
 from executor.engine.sessions.sessions import Sessions
 from executor.languages import Language
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.host.setup import Host
 from executor.v1 import executor_pb2 as pb
 
-from . import limits
+from . import heartbeat, limits
 from .refusal import Refusal, bad_request
 from .scheduler import Scheduler
 from .service import RPCS, Caller, Streamed
@@ -49,6 +49,7 @@ class LocalService:
         self._gradings = Gradings(scheduler, math.ceil(policy.most.cpu_cores))
         sessions.before_loading.append(self.doors.restore)
         self._bash_version = ""
+        self._pieces = pieces.Pieces()
         self.makes_sandboxes = self.serves_sessions = False
 
     async def start(self) -> None:
@@ -78,6 +79,8 @@ class LocalService:
 
     def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
         responses: AsyncGenerator[Any] = getattr(self, _METHODS[rpc])(request, caller)
+        if getattr(request, "heartbeat", False):
+            return heartbeat.add(responses, getattr(pb, RPCS[rpc].output_type.name)())
         return responses
 
     async def execute(self, request: pb.ExecuteRequest, caller: Caller) -> pb.ExecuteResponse:
@@ -177,7 +180,10 @@ class LocalService:
 
     async def upload_file(self, request: Streamed, caller: Caller) -> pb.UploadFileResponse:
         session = await self.sessions.find(request.first.session_id, caller.tenant)
-        return pb.UploadFileResponse(file=await files.upload(session, *request, self.scheduler))
+        write = functools.partial(files.upload, session, scheduler=self.scheduler)
+        if request.first.upload_id:
+            return await self._pieces.add(request, write)
+        return pb.UploadFileResponse(file=await write(*request))
 
     async def download_file(
         self, request: pb.DownloadFileRequest, caller: Caller
@@ -204,6 +210,7 @@ class LocalService:
         info.CopyFrom(await asyncio.to_thread(lambda: self._info))
         info.default_limits.CopyFrom(self.policy(caller).default)
         info.max_limits.CopyFrom(self.policy(caller).most)
+        info.max_idle_timeout.FromNanoseconds(int(self.sessions.most_idle_seconds * 1e9))
         found = {} if request.skip_toolchains else await self.survey_languages(caller.tenant)
         info.languages.update({name: text for name, (works, text) in found.items() if works})
         return info

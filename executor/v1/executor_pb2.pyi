@@ -722,15 +722,21 @@ class ExecuteStreamRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REQUEST_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
+    heartbeat: builtins.bool
+    """Asks for a response with no event after each 10 s of silence, so that a
+    proxy keeps the call open.
+    """
     @property
     def request(self) -> global___ExecuteRequest: ...
     def __init__(
         self,
         *,
         request: global___ExecuteRequest | None = ...,
+        heartbeat: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat", b"heartbeat", "request", b"request"]) -> None: ...
 
 global___ExecuteStreamRequest = ExecuteStreamRequest
 
@@ -890,6 +896,7 @@ class GradeRequest(google.protobuf.message.Message):
     IGNORE_CASE_FIELD_NUMBER: builtins.int
     CHECKER_FIELD_NUMBER: builtins.int
     STOP_AT_FAILURE_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     code: builtins.str
     """At most 1 MiB. Python runs as in MODE_SCRIPT."""
     language: builtins.str
@@ -903,6 +910,8 @@ class GradeRequest(google.protobuf.message.Message):
     """Of ASCII letters."""
     stop_at_failure: builtins.bool
     """Once a case has failed, no later one starts."""
+    heartbeat: builtins.bool
+    """See ExecuteStreamRequest.heartbeat."""
     @property
     def cases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Case]:
         """From 1 to 10,000. Send cases that pass 64 MiB together in several calls."""
@@ -940,9 +949,10 @@ class GradeRequest(google.protobuf.message.Message):
         ignore_case: builtins.bool = ...,
         checker: global___Checker | None = ...,
         stop_at_failure: builtins.bool = ...,
+        heartbeat: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "checker", b"checker", "compile_limits", b"compile_limits", "limits", b"limits", "tolerance", b"tolerance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "cases", b"cases", "checker", b"checker", "code", b"code", "compile_limits", b"compile_limits", "env", b"env", "exact", b"exact", "files", b"files", "ignore_case", b"ignore_case", "language", b"language", "limits", b"limits", "stop_at_failure", b"stop_at_failure", "tolerance", b"tolerance"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_tolerance", b"_tolerance", "cases", b"cases", "checker", b"checker", "code", b"code", "compile_limits", b"compile_limits", "env", b"env", "exact", b"exact", "files", b"files", "heartbeat", b"heartbeat", "ignore_case", b"ignore_case", "language", b"language", "limits", b"limits", "stop_at_failure", b"stop_at_failure", "tolerance", b"tolerance"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
 
 global___GradeRequest = GradeRequest
@@ -1731,6 +1741,8 @@ class UploadFileRequest(google.protobuf.message.Message):
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     EXECUTABLE_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    UPLOAD_ID_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Read from the first message."""
     path: builtins.str
@@ -1743,6 +1755,13 @@ class UploadFileRequest(google.protobuf.message.Message):
     executable: builtins.bool
     """Read from the first message. See File.executable."""
     last: builtins.bool
+    upload_id: builtins.str
+    """Both are read from the first message. With an id of the caller's choice, the
+    file may come in several calls, for a proxy that limits each. Each goes on
+    at the offset where the last ended, within 60 s. Only the last has a `file`
+    in its response.
+    """
+    offset: builtins.int
     def __init__(
         self,
         *,
@@ -1752,9 +1771,11 @@ class UploadFileRequest(google.protobuf.message.Message):
         size_bytes: builtins.int = ...,
         executable: builtins.bool | None = ...,
         last: builtins.bool = ...,
+        upload_id: builtins.str = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_executable", b"_executable", "executable", b"executable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_executable", b"_executable", "chunk", b"chunk", "executable", b"executable", "last", b"last", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_executable", b"_executable", "chunk", b"chunk", "executable", b"executable", "last", b"last", "offset", b"offset", "path", b"path", "session_id", b"session_id", "size_bytes", b"size_bytes", "upload_id", b"upload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_executable", b"_executable"]) -> typing.Literal["executable"] | None: ...
 
 global___UploadFileRequest = UploadFileRequest
@@ -1913,6 +1934,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     DEFAULT_LIMITS_FIELD_NUMBER: builtins.int
     MAX_LIMITS_FIELD_NUMBER: builtins.int
     ENFORCEMENT_FIELD_NUMBER: builtins.int
+    MAX_IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
     INSTALLS_PACKAGES_FIELD_NUMBER: builtins.int
     ALLOWED_HOSTS_FIELD_NUMBER: builtins.int
     version: builtins.str
@@ -1932,6 +1954,8 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     @property
     def max_limits(self) -> global___Limits: ...
     @property
+    def max_idle_timeout(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
     def allowed_hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What `hosts` can ask for."""
 
@@ -1944,10 +1968,11 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         default_limits: global___Limits | None = ...,
         max_limits: global___Limits | None = ...,
         enforcement: global___Enforcement.ValueType = ...,
+        max_idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
         installs_packages: builtins.bool = ...,
         allowed_hosts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["default_limits", b"default_limits", "max_limits", b"max_limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_hosts", b"allowed_hosts", "default_limits", b"default_limits", "enforcement", b"enforcement", "installs_packages", b"installs_packages", "languages", b"languages", "max_limits", b"max_limits", "packages", b"packages", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["default_limits", b"default_limits", "max_idle_timeout", b"max_idle_timeout", "max_limits", b"max_limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allowed_hosts", b"allowed_hosts", "default_limits", b"default_limits", "enforcement", b"enforcement", "installs_packages", b"installs_packages", "languages", b"languages", "max_idle_timeout", b"max_idle_timeout", "max_limits", b"max_limits", "packages", b"packages", "version", b"version"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

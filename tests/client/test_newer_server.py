@@ -25,6 +25,8 @@ class Scripted(executor_pb2_grpc.ExecutorServiceServicer):
         refuse(context, grpc.StatusCode.UNAVAILABLE, "NEW_REASON")
 
     def ExecuteStream(self, request, context):
+        if request.request.code == "refused":
+            self.Execute(request, context)
         yield pb.ExecuteStreamResponse.FromString(b"\xfa\x06\x00")  # Field 111, empty.
         yield pb.ExecuteStreamResponse(done={"status": 99})
 
@@ -61,7 +63,7 @@ def test_unknown_values_and_events_do_not_raise(scripted):
 
 def test_an_unknown_reason_is_no_broken_connection(scripted):
     with pytest.raises(ExecutorError, match="as scripted") as caught:
-        scripted.run("1")
+        scripted.run("refused")
     assert (type(caught.value), caught.value.reason) == (ExecutorError, "NEW_REASON")
 
 

@@ -52,6 +52,7 @@ def start_cluster(folder: Path) -> Iterator[Cluster]:
         "kube-apiserver",
         f"--etcd-servers={store}",
         "--bind-address=127.0.0.1",
+        "--allow-privileged",
         f"--secure-port={port}",
         "--advertise-address=127.0.0.1",
         # The reconciler would refuse that address.

@@ -134,3 +134,21 @@ def test_kubelet_outwaits_a_draining_replica():
     pause = server["lifecycle"]["preStop"]["sleep"]["seconds"]
     grace = int(environment(server)["EXECUTOR_SHUTDOWN_GRACE"])
     assert pod_template(objects)["spec"]["terminationGracePeriodSeconds"] > pause + grace
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_pod_for_gke_is_what_gke_asks_for(cluster, name):
+    objects = build(name, "gke")
+    feature = "node.gke.io/enable-writable-cgroups"
+    assert pod_template(objects)["metadata"]["annotations"][f"{feature}.executor"] == "true"
+    created = create_pod(cluster, objects, "restricted")
+    assert created.returncode == 0, created.stderr
+    pod = json.loads(created.stdout)
+    assert pod["status"]["qosClass"] == "Guaranteed" and "runtimeClassName" not in pod["spec"]
+    assert pod["spec"]["nodeSelector"][feature] == "true"
+
+
+def test_the_installer_can_turn_user_namespaces_on(cluster):
+    objects = build("nodes", "user-namespaces")
+    assert container(objects, "user-namespaces")["securityContext"]["privileged"]
+    assert create_pod(cluster, objects, "privileged").returncode == 0

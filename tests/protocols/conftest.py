@@ -9,8 +9,10 @@ from tests.support import start_server
 def web_server(tmp_path_factory):
     """With tenants and a store. Its heartbeats come fast enough to land between events."""
     flags = ["--store", tmp_path_factory.mktemp("store"), "--max-output", "4MiB"]
-    prefix = with_constants(http__exchange__HEARTBEAT_SECONDS=0.2)
-    with start_server(*HTTP, *flags[2:], env=TOKENS, prefix=prefix) as started:
+    prefix = with_constants(
+        server__http__exchange__HEARTBEAT_SECONDS=0.2, engine__heartbeat__HEARTBEAT_SECONDS=0.2
+    )
+    with start_server(*HTTP, *flags, env=TOKENS, prefix=prefix) as started:
         yield started
 
 

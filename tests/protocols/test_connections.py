@@ -120,7 +120,7 @@ def test_what_is_silent_slow_or_unread_ends(impatient, dial):
     ]
     still = [
         dial(impatient),
-        dial(impatient, request("GET /v1/info")),
+        dial(impatient, request("GET /health")),
         dial(impatient, request(f"GET {session}/files/a")),
         dial(impatient, request("POST /v1/execute", json.dumps(flood).encode())),
         dial(impatient, request("POST /v1/execute/stream", json.dumps(flood).encode())),

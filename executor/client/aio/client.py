@@ -5,10 +5,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 import grpc
 
+from executor.client import proxies
 from executor.client.aio import runtime
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
 from executor.client.errors import BadRequestError, ExecutorError, SessionNotFoundError
@@ -61,6 +62,7 @@ class AsyncClient:
         self.address = endpoint.address
         self._metadata = endpoint.metadata
         self._retry_for = retry_for
+        self._is_direct = self.address.startswith("unix:")
         self._connection = runtime.Connection(endpoint)
         self._connect_again = functools.partial(
             Client, self.address, token=endpoint.token, tls=tls, retry_for=retry_for
@@ -92,6 +94,7 @@ class AsyncClient:
         grader = Grader(code, cases, options)
 
         async def send(request: pb.GradeRequest) -> None:
+            request.heartbeat = True
             call = self._connection.stub.Grade(request, metadata=self._metadata)
             try:
                 async for response in call:
@@ -210,7 +213,10 @@ class AsyncClient:
             return results[0]
         retry = self._retry(idempotent=bool(request.request_id))
         try:
-            response = await self._call("Execute", request, retry, timeout=None)
+            if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
+                response = await self._call("Execute", request, retry, timeout=None)
+            else:
+                response = await _retrying(lambda: self._execute_with_heartbeats(request), retry)
         except ExecutorError:
             raise
         except runtime.Cancellation:
@@ -229,7 +235,8 @@ class AsyncClient:
         try:
             while functions or not retry.broken:
                 call = self._connection.stub.ExecuteStream(
-                    pb.ExecuteStreamRequest(request=request), metadata=self._metadata
+                    pb.ExecuteStreamRequest(request=request, heartbeat=True),
+                    metadata=self._metadata,
                 )
                 try:
                     async for message in call:
@@ -257,6 +264,17 @@ class AsyncClient:
             raise
         finally:
             answering.close()
+
+    async def _execute_with_heartbeats(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        """A proxy ends a call that stays silent. The first such call finds out if there is one."""
+        asked = pb.ExecuteStreamRequest(request=request, heartbeat=True)
+        call = self._connection.stub.ExecuteStream(asked, metadata=self._metadata)
+        try:
+            (response,) = [message.done async for message in call if message.HasField("done")]
+            self._is_direct = not proxies.name_in(await call.initial_metadata())
+            return response
+        finally:
+            call.cancel()
 
     async def _stop_code(self, request: pb.ExecuteRequest) -> None:
         """Stop a session's call, which its request id lets outlive the cancelled RPC."""
@@ -319,11 +337,18 @@ class AsyncSession:
         `path` defaults to the source's own name. `progress` is called on another thread.
         """
 
-        async def send() -> pb.UploadFileResponse:
+        async def send(*, in_pieces: bool = False) -> pb.UploadFileResponse:
+            upload.restart(in_pieces=in_pieces)
             try:
-                return await self._client._connection.upload(upload)
+                while not (sent := await self._client._connection.upload(upload)).HasField("file"):
+                    upload.raise_local_error()
+                return sent
+            except grpc.RpcError as failure:
+                if in_pieces or proxies.http_status(cast(grpc.Call, failure)) != 413:
+                    raise
             finally:
                 upload.raise_local_error()
+            return await send(in_pieces=True)
 
         with await runtime.in_thread(Upload, self.id, source, path, progress) as upload:
             response = await _retrying(send, self._client._retry(idempotent=True))

@@ -17,6 +17,8 @@ from executor.client.files.file import File, LocalPath, Source, default_path, ex
 from executor.v1 import executor_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
+# Of one call, where a proxy limits that. nginx takes 1 MiB unless it is told otherwise.
+_PIECE_BYTES = 1_000_000
 
 Destination = LocalPath | IO[bytes]
 Progress = Callable[[int, int | None], object]
@@ -46,18 +48,32 @@ class Upload(ExitStack):
             self.push(stack.pop_all())
         self._file = file
         self._progress = progress
+        self._offset = 0
         # gRPC reads on a thread of its own, and a failed attempt's may not have stopped yet.
         self._reading = threading.Lock()
         self._failure: Exception | None = None
 
+    def restart(self, *, in_pieces: bool = False) -> None:
+        """Once in pieces, each `messages` is the next piece."""
+        if in_pieces or self._header.upload_id:
+            self._header.upload_id, self._offset = secrets.token_hex(16), 0
+
     def messages(self) -> Iterator[pb.UploadFileRequest]:
-        yield self._header
-        sent, size = 0, self._header.size_bytes
+        header = pb.UploadFileRequest(offset=self._offset)
+        header.MergeFrom(self._header)
+        if not header.upload_id:
+            return self._messages(header, header.size_bytes)
+        self._offset = min(self._offset + _PIECE_BYTES, header.size_bytes)
+        return self._messages(header, self._offset)
+
+    def _messages(self, header: pb.UploadFileRequest, end: int) -> Iterator[pb.UploadFileRequest]:
+        yield header
+        sent, size = header.offset, header.size_bytes
         try:
-            while sent < size:
+            while sent < end:
                 with self._reading:
                     self._file.seek(self._start + sent)
-                    chunk = self._file.read(min(CHUNK_BYTES, size - sent))
+                    chunk = self._file.read(min(CHUNK_BYTES, end - sent))
                 if not chunk:
                     raise OSError(f"{self._header.path} shrank while it was being uploaded")
                 sent += len(chunk)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 import grpc
 
+from executor.client import proxies
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
 from executor.client.errors import BadRequestError, ExecutorError, SessionNotFoundError
 from executor.client.events import Event, EventReader
@@ -61,6 +62,7 @@ class Client:
         self.address = endpoint.address
         self._metadata = endpoint.metadata
         self._retry_for = retry_for
+        self._is_direct = self.address.startswith("unix:")
         self._connection = runtime.Connection(endpoint)
         self._connect_again = functools.partial(
             Client, self.address, token=endpoint.token, tls=tls, retry_for=retry_for
@@ -90,6 +92,7 @@ class Client:
         grader = Grader(code, cases, options)
 
         def send(request: pb.GradeRequest) -> None:
+            request.heartbeat = True
             call = self._connection.stub.Grade(request, metadata=self._metadata)
             try:
                 for response in call:
@@ -206,7 +209,10 @@ class Client:
             return results[0]
         retry = self._retry(idempotent=bool(request.request_id))
         try:
-            response = self._call("Execute", request, retry, timeout=None)
+            if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
+                response = self._call("Execute", request, retry, timeout=None)
+            else:
+                response = _retrying(lambda: self._execute_with_heartbeats(request), retry)
         except ExecutorError:
             raise
         except runtime.Cancellation:
@@ -225,7 +231,8 @@ class Client:
         try:
             while functions or not retry.broken:
                 call = self._connection.stub.ExecuteStream(
-                    pb.ExecuteStreamRequest(request=request), metadata=self._metadata
+                    pb.ExecuteStreamRequest(request=request, heartbeat=True),
+                    metadata=self._metadata,
                 )
                 try:
                     for message in call:
@@ -253,6 +260,17 @@ class Client:
             raise
         finally:
             answering.close()
+
+    def _execute_with_heartbeats(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        """A proxy ends a call that stays silent. The first such call finds out if there is one."""
+        asked = pb.ExecuteStreamRequest(request=request, heartbeat=True)
+        call = self._connection.stub.ExecuteStream(asked, metadata=self._metadata)
+        try:
+            (response,) = [message.done for message in call if message.HasField("done")]
+            self._is_direct = not proxies.name_in(call.initial_metadata())
+            return response
+        finally:
+            call.cancel()
 
     def _stop_code(self, request: pb.ExecuteRequest) -> None:
         """Stop a session's call, which its request id lets outlive the cancelled RPC."""
@@ -313,11 +331,18 @@ class Session:
         `path` defaults to the source's own name. `progress` is called on another thread.
         """
 
-        def send() -> pb.UploadFileResponse:
+        def send(*, in_pieces: bool = False) -> pb.UploadFileResponse:
+            upload.restart(in_pieces=in_pieces)
             try:
-                return self._client._connection.upload(upload)
+                while not (sent := self._client._connection.upload(upload)).HasField("file"):
+                    upload.raise_local_error()
+                return sent
+            except grpc.RpcError as failure:
+                if in_pieces or proxies.http_status(cast(grpc.Call, failure)) != 413:
+                    raise
             finally:
                 upload.raise_local_error()
+            return send(in_pieces=True)
 
         with runtime.in_thread(Upload, self.id, source, path, progress) as upload:
             response = _retrying(send, self._client._retry(idempotent=True))

@@ -39,7 +39,7 @@ class Sessions:
         keeping: Keeping | None = None,
     ) -> None:
         self._scheduler, self._policy, self.keeping = scheduler, policy, keeping
-        self._idle_seconds, self._most_idle_seconds = idle_seconds, most_idle_seconds
+        self._idle_seconds, self.most_idle_seconds = idle_seconds, most_idle_seconds
         self._sessions: dict[str, Session] = {}
         self._kept = Kept()
         self._closed = False
@@ -120,7 +120,7 @@ class Sessions:
 
     async def update(self, request: pb.UpdateSessionRequest, tenant: str) -> Session:
         session = await self.find(request.session_id, tenant)
-        if limits.check_duration("idle_timeout", request.idle_timeout, self._most_idle_seconds):
+        if limits.check_duration("idle_timeout", request.idle_timeout, self.most_idle_seconds):
             session.options.idle_timeout.CopyFrom(request.idle_timeout)
         return session
 
@@ -179,7 +179,7 @@ class Sessions:
     ) -> Session:
         allowed = self._policy_of(tenant).for_sandbox(request.limits)
         env = limits.thread_variables(allowed) | job.check_env(request.env)
-        idle = limits.check_duration("idle_timeout", request.idle_timeout, self._most_idle_seconds)
+        idle = limits.check_duration("idle_timeout", request.idle_timeout, self.most_idle_seconds)
         listing.check_labels(request.labels)
         options = copy.deepcopy(request)
         options.limits.CopyFrom(allowed)
@@ -243,8 +243,8 @@ class Sessions:
             elif limits.seconds(value) > limits.seconds(getattr(most, field.name)):
                 value.CopyFrom(getattr(most, field.name))
         options.limits.disk_bytes = min(options.limits.disk_bytes, options.limits.memory_bytes // 2)
-        if limits.seconds(options.idle_timeout) > self._most_idle_seconds:
-            options.idle_timeout.FromNanoseconds(int(self._most_idle_seconds * 1e9))
+        if limits.seconds(options.idle_timeout) > self.most_idle_seconds:
+            options.idle_timeout.FromNanoseconds(int(self.most_idle_seconds * 1e9))
         return options
 
 

@@ -30,7 +30,7 @@ class _Asked(pydantic.BaseModel):
 
 async def _run(exchange: Exchange) -> None:
     asked = jsons.validate(_Asked, await exchange.json())
-    info = await exchange.call("GetServerInfo", skip_toolchains=True)
+    info = await exchange.offer()
     language, launcher = _LANGUAGES[asked.language]
     code = f"{asked.preload}\n{asked.code}" if asked.preload.strip() else asked.code
     request = pb.ExecuteRequest(language=language, code=code)

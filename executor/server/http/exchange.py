@@ -74,6 +74,10 @@ class Exchange:
     async def call(self, rpc: str, **fields: Any) -> Any:
         return await self.service.call(rpc, getattr(pb, f"{rpc}Request")(**fields), self.caller)
 
+    async def offer(self) -> Any:
+        """What the caller may ask for."""
+        return await self.call("GetServerInfo", skip_toolchains=True)
+
     def stream(self, rpc: str, request: Any) -> contextlib.aclosing[AsyncGenerator[Any]]:
         return contextlib.aclosing(self.service.stream(rpc, request, self.caller))
 

@@ -34,7 +34,7 @@ class _Asked(pydantic.BaseModel, allow_inf_nan=False):
 
 async def _run_code(exchange: Exchange) -> None:
     asked = jsons.validate(_Asked, await exchange.json())
-    most = (await exchange.call("GetServerInfo", skip_toolchains=True)).max_limits
+    most = (await exchange.offer()).max_limits
     request = _request(asked, most)
     response = await programs.run(exchange, request, most)
     files = _fetch(asked.fetch_files, request, response)

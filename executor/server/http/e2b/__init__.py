@@ -4,7 +4,7 @@ from starlette.requests import Request
 
 from ..exchange import Exchange
 from ..route import Route
-from . import code, commands, files, sandboxes
+from . import code, commands, connect, files, sandboxes
 from .common import SANDBOX_HEADER, control_wording, data_wording, not_served, session_id
 
 __all__ = ["HEALTH", "ROUTES", "SANDBOX_HEADER", "unserved"]
@@ -19,14 +19,17 @@ async def _health(exchange: Exchange) -> None:
 
 async def _refuse(exchange: Exchange) -> None:
     path = exchange.request.scope["path"]
-    raise not_served("a code context" if path.startswith("/contexts") else path[:200])
+    failure = not_served("a code context" if path.startswith("/contexts") else path[:200])
+    if exchange.request.headers.get("content-type") != connect.STREAM:
+        raise failure
+    await connect.end_stream(exchange, failure)
 
 
 def unserved(request: Request) -> Route | None:
     """For the rest of their API, where a 404 would say that the sandbox is gone."""
     method, path = request.method, request.scope["path"]
     if SANDBOX_HEADER in request.headers:  # some of these calls carry no token
-        return Route(method, path, _refuse, data_wording, open=True, raw=True)
+        return Route(method, path, _refuse, connect.wording, open=True, raw=True)
     if path.startswith(_CONTROL_PATHS):
         return Route(method, path, _refuse, control_wording, raw=True)
     return None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import shlex
-import struct
 from typing import Any
 
 import pydantic
@@ -17,11 +16,9 @@ from executor.v1 import executor_pb2 as pb
 from .. import jsons
 from ..exchange import Exchange
 from ..route import FAILURES, Failure, Route
+from . import connect
 from .code import CUT_NOTE
-from .common import absolute, data_wording, not_served, session_id
-
-_HEADER = struct.Struct(">BI")  # of each message in a stream: flags, and its length
-_LAST = 2
+from .common import absolute, not_served, session_id
 
 
 class _Process(pydantic.BaseModel):
@@ -46,39 +43,35 @@ class _Signal(pydantic.BaseModel):
 
 
 async def _start(exchange: Exchange) -> None:
-    body = await exchange.body()
-    if len(body) < _HEADER.size or _HEADER.unpack_from(body) != (0, len(body) - _HEADER.size):
-        raise bad_request("the body", "must be one Connect message in JSON, not compressed")
-    asked = jsons.validate(_Start, await exchange.parse(jsons.load, body[_HEADER.size :]))
+    failure = None
+    try:
+        await _run(exchange, jsons.validate(_Start, await connect.read_stream(exchange)))
+    except FAILURES as error:
+        failure = Failure.of(error)
+    await connect.end_stream(exchange, failure)
+
+
+async def _run(exchange: Exchange, asked: _Start) -> None:
     if asked.stdin or asked.pty is not None:
         raise not_served("a terminal, or a command's open stdin,")
     # It stands for the call, on any replica. As theirs, a command outlives its connection.
     pid = 1 + secrets.randbelow((1 << 31) - 1)
-    request = await _request(exchange, asked.process, pid)
-    exchange.prepare_stream("application/connect+json")
-    ending, has_started = {}, False
-    try:
-        async with exchange.stream(
-            "ExecuteStream", pb.ExecuteStreamRequest(request=request)
-        ) as events:
-            # The SDKs take nothing ahead of `start`, not even a heartbeat.
+    request = pb.ExecuteStreamRequest(request=await _request(exchange, asked.process, pid))
+    exchange.prepare_stream(connect.STREAM)
+    async with exchange.stream("ExecuteStream", request) as events:
+        try:
             first = await anext(events)
-            has_started = True
-            await exchange.write([_event(start={"pid": pid})])
-            async with exchange.heartbeat(_event(keepalive={})):
-                ending = await _relay(exchange, first)
-                async for event in events:
-                    ending = await _relay(exchange, event)
-    except asyncio.CancelledError:
-        if not has_started:  # nobody knows its pid, and nobody expects it to run later
+        except asyncio.CancelledError:
+            # Nobody knows its pid, and nobody expects it to run later.
             with contextlib.suppress(*FAILURES):
                 await _interrupt(exchange, pid)
-        raise
-    except FAILURES as error:
-        if not exchange.started:
             raise
-        ending = _failure("unavailable", data_wording(Failure.of(error))[1]["message"])
-    await exchange.write([_frame(ending, _LAST)], last=True)
+        # The SDKs take nothing ahead of this, not even a heartbeat.
+        await exchange.write([_event(start={"pid": pid})])
+        async with exchange.heartbeat(_event(keepalive={})):
+            await _relay(exchange, first)
+            async for event in events:
+                await _relay(exchange, event)
 
 
 async def _request(exchange: Exchange, process: _Process, pid: int) -> pb.ExecuteRequest:
@@ -98,28 +91,24 @@ async def _request(exchange: Exchange, process: _Process, pid: int) -> pb.Execut
     if given := exchange.request.headers.get("connect-timeout-ms"):
         if not (given.isascii() and given.isdigit() and len(given) <= 10):
             raise bad_request("the header Connect-Timeout-Ms", "must be a number")
-        most = seconds(
-            (await exchange.call("GetServerInfo", skip_toolchains=True)).max_limits.timeout
-        )
+        most = seconds((await exchange.offer()).max_limits.timeout)
         request.limits.timeout.FromMilliseconds(min(int(given), int(most * 1000)))
     request.max_response_bytes = MOST_MESSAGE_BYTES
     return request
 
 
-async def _relay(exchange: Exchange, event: pb.ExecuteStreamResponse) -> dict[str, Any]:
-    """Returns how the stream is to end, should this be its last event."""
+async def _relay(exchange: Exchange, event: pb.ExecuteStreamResponse) -> None:
     match event.WhichOneof("event"):
         case "stdout" | "stderr" as stream:
             await exchange.write([_event(data={stream: getattr(event, stream).encode()})])
         case "done" if event.done.status == pb.STATUS_TIME_LIMIT:
-            return _failure("deadline_exceeded", "the command ran out of time")
+            raise Failure(504, "the command ran out of time")
         case "done":
             if event.done.stdout_truncated:
                 await exchange.write([_event(data={"stderr": CUT_NOTE.encode()})])
             code = event.done.exit_code or int(event.done.status != pb.STATUS_OK)
             end = {"exitCode": code, "exited": True, "status": f"exit status {code}"}
             await exchange.write([_event(end=end | ({"error": end["status"]} if code else {}))])
-    return {}
 
 
 async def _send_signal(exchange: Exchange) -> None:
@@ -134,19 +123,10 @@ async def _interrupt(exchange: Exchange, pid: int) -> None:
 
 
 def _event(**event: Any) -> bytes:
-    return _frame({"event": event})
-
-
-def _failure(code: str, message: str) -> dict[str, Any]:
-    return {"error": {"code": code, "message": message}}
-
-
-def _frame(message: Any, flags: int = 0) -> bytes:
-    content = b"".join(jsons.pieces(message))
-    return _HEADER.pack(flags, len(content)) + content
+    return connect.frame({"event": event})
 
 
 ROUTES = [
-    Route("POST", "/process.Process/Start", _start, data_wording, raw=True),
-    Route("POST", "/process.Process/SendSignal", _send_signal, data_wording),
+    Route("POST", "/process.Process/Start", _start, connect.wording, raw=True),
+    Route("POST", "/process.Process/SendSignal", _send_signal, connect.wording),
 ]

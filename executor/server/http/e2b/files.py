@@ -20,6 +20,7 @@ from executor.v1 import executor_pb2 as pb
 from .. import jsons, transfers
 from ..exchange import TRANSFER_BYTES, Exchange
 from ..route import FAILURES, Failure, Route
+from . import connect
 from .common import absolute, data_wording, real, session_id
 from .multipart import Parts
 
@@ -124,7 +125,7 @@ ROUTES = [
             "POST",
             f"/filesystem.Filesystem/{name}",
             functools.partial(_operate, name),
-            data_wording,
+            connect.wording,
         )
         for name in ("ListDir", "Stat", "MakeDir", "Move", "Remove")
     ),

@@ -1,5 +1,6 @@
 """E2B's control calls: making, finding, pausing, copying and ending sandboxes."""
 
+import copy
 import datetime
 import math
 import urllib.parse
@@ -21,6 +22,7 @@ from .common import control_wording, not_served
 # The SDKs choose what to send by this. From 0.5.7 on they would compress uploads.
 _ENVD_VERSION = "0.4.0"
 _TEMPLATES = ("code-interpreter-v1", "base")
+_USUAL_TIMEOUT = 300
 # On a snapshot: the sandbox that it was made of.
 _SOURCE_LABEL = "e2b.source"
 _NOT_SERVED = ("autoPause", "mcp", "network", "iam", "volumeMounts", "pausedRetentionSeconds")
@@ -29,7 +31,7 @@ _Timeout = Annotated[int, pydantic.Field(gt=0, lt=1 << 31)]
 
 class _New(pydantic.BaseModel):
     templateID: jsons.Text = _TEMPLATES[0]
-    timeout: _Timeout = 300
+    timeout: _Timeout = _USUAL_TIMEOUT
     metadata: dict[jsons.Text, jsons.Text] = {}
     envVars: dict[jsons.Text, jsons.Text] = {}
     cpuCount: int = pydantic.Field(0, ge=0, lt=1 << 20)
@@ -56,10 +58,7 @@ class _Query(pydantic.BaseModel):
 async def _create(exchange: Exchange) -> None:
     fields = await exchange.json()
     _refuse_options(fields, *_NOT_SERVED)
-    asked, info = (
-        jsons.validate(_New, fields),
-        await exchange.call("GetServerInfo", skip_toolchains=True),
-    )
+    asked, info = jsons.validate(_New, fields), await exchange.offer()
     # Their SDKs stop a call themselves, and expect all of its output.
     limits = pb.Limits(timeout=info.max_limits.timeout, output_bytes=info.max_limits.output_bytes)
     limits.cpu_cores, limits.memory_bytes = asked.cpuCount, asked.memoryMB << 20
@@ -84,7 +83,8 @@ async def _create(exchange: Exchange) -> None:
 
 
 async def _get(exchange: Exchange) -> None:
-    await exchange.reply(_describe((await _call(exchange, "GetSession")).session))
+    session = (await _call(exchange, "GetSession")).session
+    await exchange.reply(_describe(session, _state(session, await _longest(exchange))))
 
 
 async def _kill(exchange: Exchange) -> None:
@@ -94,7 +94,7 @@ async def _kill(exchange: Exchange) -> None:
 
 async def _set_timeout(exchange: Exchange) -> None:
     asked = jsons.validate(_Change, await exchange.json())
-    await _call(exchange, "UpdateSession", idle_timeout=Duration(seconds=asked.timeout))
+    await _live_for(exchange, Duration(seconds=asked.timeout))
     await exchange.reply(None, 204)
 
 
@@ -103,19 +103,27 @@ async def _connect(exchange: Exchange) -> None:
     _refuse_options(fields := await exchange.json(), "cpuCount", "memoryMB")
     timeout = jsons.validate(_Change, fields).timeout or 0
     session = (await _call(exchange, "GetSession")).session
-    if session.paused:
+    if _state(session, await _longest(exchange)) == "paused":
         await _call(exchange, "ListFiles")  # which needs its sandbox
-    if session.paused or timeout > session.idle_timeout.seconds:
-        changed = await _call(exchange, "UpdateSession", idle_timeout=Duration(seconds=timeout))
-        session = changed.session
+        session = await _live_for(exchange, Duration(seconds=timeout or _USUAL_TIMEOUT))
+    elif timeout > session.idle_timeout.seconds:
+        session = await _live_for(exchange, Duration(seconds=timeout))
     await exchange.reply(_with_access(exchange, session))
 
 
 async def _pause(exchange: Exchange) -> None:
+    """Theirs never ends while it is paused, so it gets all the time that the server allows."""
     _refuse_options(await exchange.json())
-    if (await _call(exchange, "GetSession")).session.paused:
+    session, longest = (await _call(exchange, "GetSession")).session, await _longest(exchange)
+    if _state(session, longest) == "paused":
         raise Failure(409, "the sandbox is paused already")
-    await _call(exchange, "PauseSession")
+    before = copy.copy(session.idle_timeout)
+    await _live_for(exchange, longest)
+    try:
+        await _call(exchange, "PauseSession")
+    except Refusal:
+        await _live_for(exchange, before)
+        raise
     await exchange.reply(None, 204)
 
 
@@ -153,15 +161,16 @@ async def _list(exchange: Exchange) -> None:
     pairs = urllib.parse.parse_qsl(query.metadata, keep_blank_values=True)
     labels = {urllib.parse.unquote(name): urllib.parse.unquote(text) for name, text in pairs}
     after = query.startedAfter or datetime.datetime.fromtimestamp(0, datetime.UTC)
+    longest = await _longest(exchange)
     sessions = [
         session
         for session in await _all(exchange, "ListSessions", "sessions", labels)
-        if _state(session) in query.state.split(",")
+        if _state(session, longest) in query.state.split(",")
         and query.template in _TEMPLATES
         and session.created_at.ToDatetime(datetime.UTC) > after
     ]
     page, headers = _page(sessions, query)
-    await exchange.reply([_describe(session) for session in page], headers=headers)
+    await exchange.reply([_describe(each, _state(each, longest)) for each in page], headers=headers)
 
 
 async def _list_snapshots(exchange: Exchange) -> None:
@@ -205,17 +214,26 @@ def _refuse_options(fields: Mapping[str, Any], *names: str) -> None:
         raise not_served("keeping files without memory")
 
 
-def _state(session: pb.Session) -> str:
-    return "paused" if session.paused else "running"
+async def _live_for(exchange: Exchange, timeout: Duration) -> Any:
+    return (await _call(exchange, "UpdateSession", idle_timeout=timeout)).session
 
 
-def _describe(session: pb.Session) -> dict[str, Any]:
+async def _longest(exchange: Exchange) -> Any:
+    return (await exchange.offer()).max_idle_timeout
+
+
+def _state(session: pb.Session, longest: Duration) -> str:
+    """One that the server has moved to the store by itself still runs, as far as they know."""
+    return "paused" if session.paused and session.idle_timeout == longest else "running"
+
+
+def _describe(session: pb.Session, state: str = "running") -> dict[str, Any]:
     return {
         "sandboxID": session.id,
         "templateID": _TEMPLATES[0],
         "clientID": "executor",
         "envdVersion": _ENVD_VERSION,
-        "state": _state(session),
+        "state": state,
         "startedAt": session.created_at,
         "endAt": session.expires_at,
         "expiresAt": session.expires_at,

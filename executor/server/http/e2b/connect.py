@@ -1,0 +1,51 @@
+"""The JSON form of the Connect protocol, in which E2B's SDKs ask about commands and files."""
+
+import struct
+from typing import Any
+
+from executor.engine.refusal import bad_request
+
+from .. import jsons
+from ..exchange import Exchange
+from ..route import Failure
+from .common import data_wording
+
+STREAM = "application/connect+json"
+_HEADER = struct.Struct(">BI")  # of each message in a stream: flags, and its length
+_LAST = 2
+_CODES = {
+    400: "invalid_argument",
+    401: "unauthenticated",
+    403: "permission_denied",
+    404: "not_found",
+    409: "already_exists",
+    429: "resource_exhausted",
+    501: "unimplemented",
+    502: "unavailable",
+    503: "unavailable",
+    504: "deadline_exceeded",
+}
+
+
+def wording(failure: Failure) -> tuple[int, Any]:
+    status, body = data_wording(failure)
+    return status, body | {"code": _CODES.get(status, "internal")}
+
+
+async def read_stream(exchange: Exchange) -> dict[str, Any]:
+    body = await exchange.body()
+    if len(body) < _HEADER.size or _HEADER.unpack_from(body) != (0, len(body) - _HEADER.size):
+        raise bad_request("the body", "must be one Connect message in JSON, not compressed")
+    return await exchange.parse(jsons.load, body[_HEADER.size :])
+
+
+def frame(message: Any, flags: int = 0) -> bytes:
+    content = b"".join(jsons.pieces(message))
+    return _HEADER.pack(flags, len(content)) + content
+
+
+async def end_stream(exchange: Exchange, failure: Failure | None) -> None:
+    """A stream's status is always 200, and its error comes last."""
+    exchange.prepare_stream(STREAM)
+    ending = {"error": wording(failure)[1]} if failure else {}
+    await exchange.write([frame(ending, _LAST)], last=True)
