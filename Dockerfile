@@ -59,6 +59,10 @@ RUN case "${TOOLCHAINS}" in none) exit 0 ;; all) ;; *) echo "TOOLCHAINS is none 
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-index --no-deps /wheel/*.whl && rm -r /wheel
 
+# Sessions are stored here. A new volume takes this folder's owner.
+RUN install --directory --owner 10001 --group 10001 --mode 700 /var/lib/executor
+ENV XDG_STATE_HOME=/var/lib/executor
+
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 # The server refuses this address until it is given tokens or client certificates.

@@ -1,4 +1,4 @@
-"""`make soak`: mixed calls from many clients, with misbehaving code and killed processes.
+"""`make soak`: mixed calls from many clients, with misbehaving code, kills and restarts.
 
 It fails if an answer is not its request's, or if the server ends up holding more than before.
 """
@@ -9,6 +9,7 @@ import os
 import random
 import secrets
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +21,9 @@ import psutil
 
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
+from tests.keeping import restarts
 from tests.leaks import cgroups_of
-from tests.support import MIB, duration, files, refusal, start_server, wait_until
+from tests.support import MIB, ApiSession, duration, files, refusal, start_server, wait_until
 
 # Each follows a line that prints the request's mark: weight, code, options and status.
 KINDS = {
@@ -39,7 +41,7 @@ KINDS = {
 }  # fmt: skip
 SMALL = {"memory_bytes": 48 * MIB}
 # The true answers to a call beneath which something was killed.
-AFTER_A_KILL = {"SANDBOX_LOST", "SESSION_NOT_FOUND", "NOT_SERVING", "SERVER_BUSY"}
+AFTER_A_KILL = {"SANDBOX_LOST", "SESSION_NOT_FOUND", "NOT_SERVING", "SERVER_BUSY", "NOT_SAVED"}
 
 
 class Soak:
@@ -72,7 +74,23 @@ class Soak:
             session.upload("secret", secret.encode())
             for _ in range(turns):
                 self.call(chance, session, secret)
+            if (how := chance.random()) < 0.15:
+                self.fork(chance, session, secret)
+            elif how < 0.3:
+                session.call("PauseSession")
+                self.count("paused")
             assert session.download("secret") == secret.encode()
+
+    def fork(self, chance, session, secret):
+        copy = ApiSession(self.server.api, session.call("ForkSession").session.id)
+        try:
+            self.call(chance, copy, secret)
+            assert copy.download("secret") == secret.encode()
+            copy.upload("secret", b"the copy's own")
+            self.count("forked")
+        finally:
+            with contextlib.suppress(grpc.RpcError):
+                copy.call("DeleteSession")
 
     def call(self, chance, api, secret=""):
         (name,) = chance.choices(list(KINDS), [kind[0] for kind in KINDS.values()])
@@ -163,7 +181,11 @@ def memory_mib(server):
 @click.option("--calls", default=20_000)
 @click.option("--clients", default=32)
 def main(calls, clients):
-    with start_server("--preload", "full") as server, ThreadPoolExecutor(clients + 1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as store,
+        start_server("--preload", "full", "--store", store, "--save-after", 0.2) as server,
+        ThreadPoolExecutor(clients + 1) as pool,
+    ):
         server.wait_for_templates()
         with server.api.session() as session:
             trees = cgroups_of(on_host(server, session)[0])
@@ -187,6 +209,7 @@ def main(calls, clients):
         if before != after or memory_after > memory_before + 32:
             sys.exit("The server holds more than it began with.")
     assert not any(tree.exists() for tree in trees)
+    restarts.run(rounds=max(calls // 2000, 2), conversations=min(clients, 8))
     print("Every answer was its request's, and nothing was left.")
 
 

@@ -118,6 +118,7 @@ class FilesNotSavedError(ExecutorError):
 
 _BY_REASON = {kind.reason: kind for kind in ExecutorError.__subclasses__() if kind.reason}
 _NO_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_CANCELLED_HERE = ("Channel closed!", "Locally cancelled by application!")
 
 
 def translate(failure: grpc.RpcError, address: str) -> ExecutorError:
@@ -138,7 +139,9 @@ def translate(failure: grpc.RpcError, address: str) -> ExecutorError:
     if by_proxy := proxies.explain(call, address):
         message, broke = by_proxy
         return (ConnectionFailedError if broke else ExecutorError)(message)
-    if call.code() in _NO_CONNECTION:
+    # A server that is closing cancels the calls that it has not yet taken up.
+    dropped = call.code() is grpc.StatusCode.CANCELLED and call.details() not in _CANCELLED_HERE
+    if dropped or call.code() in _NO_CONNECTION:
         return ConnectionFailedError(
             f"no connection to the server at {address}. Check that it is running there, and that "
             f"both sides agree on TLS. gRPC says: {call.details()}"

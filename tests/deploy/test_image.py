@@ -55,12 +55,14 @@ def compose(*overrides: str, token: str = TOKEN):
 def compose_flags(*overrides: str) -> list[str]:
     """The service as Podman flags, less what this host may lack and what `delegate` stands for."""
     service = json.loads(compose(*overrides).stdout)["services"]["executor"]
-    assert not {"privileged", "cap_add", "user", "volumes", "devices"} & service.keys()
+    assert not {"privileged", "cap_add", "user", "devices"} & service.keys()
+    assert [volume["type"] for volume in service["volumes"]] == ["volume"]  # nothing of the host
     left_out = ("apparmor=", "writable-cgroups=")
     return [
         f"--memory={service['mem_limit']}",
         f"--read-only={service['read_only']}",
         "--read-only-tmpfs=false",
+        *(f"--volume={volume['target']}" for volume in service["volumes"]),
         *(f"--tmpfs={path}" for path in service["tmpfs"]),
         *(f"--cap-drop={name}" for name in service["cap_drop"]),
         *(f"--security-opt={o}" for o in service["security_opt"] if not o.startswith(left_out)),

@@ -152,3 +152,13 @@ def test_the_installer_can_turn_user_namespaces_on(cluster):
     objects = build("nodes", "user-namespaces")
     assert container(objects, "user-namespaces")["securityContext"]["privileged"]
     assert create_pod(cluster, objects, "privileged").returncode == 0
+
+
+def test_the_bucket_can_be_reached_and_sessions_have_time_to_get_there(cluster):
+    objects = build("service", "bucket")
+    assert cluster.submit(objects=objects).returncode == 0
+    assert container(objects)["envFrom"] == [{"secretRef": {"name": "executor-store"}}]
+    rules = find(objects, "NetworkPolicy")["spec"]["egress"]
+    assert {port["port"] for rule in rules for port in rule["ports"]} >= {53, 443, 50051}
+    grace = int(environment(container(objects))["EXECUTOR_SHUTDOWN_GRACE"])
+    assert pod_template(objects)["spec"]["terminationGracePeriodSeconds"] > 2 * grace

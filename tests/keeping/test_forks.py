@@ -114,6 +114,15 @@ def test_a_copy_of_a_copy_is_independent_and_has_the_options(client):
             first.fork(idle_timeout=1e9)
 
 
+def test_a_copy_loads_under_the_sessions_env(client):
+    with client.session(env={"PYTHONHASHSEED": "1", "PYTHONPATH": "/workspace/lib"}) as session:
+        session.upload(b"class K: pass", "lib/mine.py")
+        session.fork().close()  # which must not count as its first cell
+        seen = value(session, "import mine; k = mine.K(); hash('a')")
+        with session.fork() as copy:
+            assert copy.run("type(k) is mine.K and hash('a')").code_output == f"{seen}\n"
+
+
 def test_what_cannot_come_is_named_once_and_costs_nothing_else(session):
     session.run("""
 import os, sqlite3, subprocess, threading

@@ -31,6 +31,7 @@ class Lease:
     # are those of an earlier time.
     notes: list[str] = field(default_factory=list)
     rolled_back: bool = False
+    env: str = ""  # its session's, as in `Run`, under which saved variables are loaded
 
 
 class Place(Protocol):

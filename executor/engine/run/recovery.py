@@ -57,7 +57,7 @@ async def _move_variables(lease: Lease) -> bool:
             try:
                 async with (
                     flow.start(copy, Pack(VARIABLES)) as packing,
-                    flow.start(successor, Unpack(VARIABLES)) as unpacking,
+                    flow.start(successor, Unpack(VARIABLES, lease.env)) as unpacking,
                 ):
                     await unpacking.feed(packing.chunks(2 * sandbox.allowance.memory_bytes))
             except BaseException:

@@ -85,8 +85,8 @@ def is_still(live: Lease) -> bool:
 class Arrival:
     """Fills a new sandbox: `put` each part, files first, and then `tell` its first response."""
 
-    def __init__(self, live: Lease, env: dict[str, str]) -> None:
-        self._live, self._env = live, "\0".join(f"{name}={value}" for name, value in env.items())
+    def __init__(self, live: Lease) -> None:
+        self._live = live
         self._not_loaded: list[str] = []
         self._problem = ""
 
@@ -104,9 +104,9 @@ class Arrival:
                 raise
 
         try:
-            if part == FILES and self._env:
+            if part == FILES and self._live.env:
                 await self._start_with_env()
-            order = Unpack(part, self._env)
+            order = Unpack(part, self._live.env)
             async with (
                 flow.room_for_a_copy(sandbox),
                 flow.start(sandbox.interpreter, order) as unpacking,
@@ -126,7 +126,7 @@ class Arrival:
 
     async def _start_with_env(self) -> None:
         """A worker starts anew for a variable like PYTHONHASHSEED, but only at its first cell."""
-        empty = Run("cell", "", self._env, 0, 0, has_stdin=False, is_last=False)
+        empty = Run("cell", "", self._live.env, 0, 0, has_stdin=False, is_last=False)
         if not await _ask(self._live.sandbox, empty, Done, _START_SECONDS):
             raise Refusal(
                 Reason.SERVER_BUSY, "the interpreter did not start with the session's env"

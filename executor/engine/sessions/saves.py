@@ -68,7 +68,7 @@ class Filling:
 
     def __init__(self, session: Session, live: Lease, hooks: list[Hook]) -> None:
         self._session, self._live, self._hooks = session, live, hooks
-        self._arrival = carrying.Arrival(live, session.env)
+        self._arrival = carrying.Arrival(live)
 
     async def put(self, part: str, chunks: AsyncIterator[bytes]) -> None:
         await self._arrival.put(part, chunks)

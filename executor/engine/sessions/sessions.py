@@ -219,6 +219,7 @@ class Sessions:
         )
         try:
             live = Lease(sandbox, Changes(sandbox, lasting=True), Background(sandbox))
+            live.env = "\0".join(f"{name}={value}" for name, value in session.env.items())
             yield saves.Filling(session, live, self.before_loading)
             if self._closed:
                 raise Refusal(Reason.NOT_SERVING, "the server is stopping")

@@ -125,7 +125,7 @@ def _take_orders(*, has_run: bool) -> NoReturn:
         elif isinstance(order, Offer | UseLayers):
             doors.obey(order)
         elif isinstance(order, keeping.ORDERS):
-            has_run = True  # starting anew would lose the variables that it loads
+            has_run |= keeping.loads_variables(order)  # which starting anew would lose
             keeping.carry_out(order)
         elif isinstance(order, Warm):
             _warm_up(order.with_pandas)
