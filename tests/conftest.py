@@ -23,6 +23,8 @@ NEEDS = {
     "slow": "more time than `make test` has",
     "toolchains": "compilers, and the runtimes of other languages",
 }
+# Or a test that looks at a server's processes would depend on the size of the machine.
+os.environ.setdefault("EXECUTOR_SHARDS", "1")
 
 
 def pytest_addoption(parser):

@@ -137,7 +137,8 @@ class Server:
         return [line for line in map(json.loads, lines) if line["message"] == message]
 
     def wait_for_templates(self, preload="full"):
-        wait_until(lambda: len(self.logged("template ready")) >= len(STARTED[preload]), 120)
+        wanted = len(STARTED[preload]) * self.logged("serving")[0]["shards"]
+        wait_until(lambda: len(self.logged("template ready")) >= wanted, 120)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

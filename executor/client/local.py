@@ -37,7 +37,9 @@ class LocalServer:
         with ExitStack() as stack:
             folder = stack.enter_context(_private_folder())
             self._socket = os.path.join(folder, "s")
-            settings = {"store": os.path.join(folder, "store"), **settings}
+            # One program seldom needs shards, and would wait for each to start.
+            shards = os.environ.get("EXECUTOR_SHARDS") or 1
+            settings = {"store": os.path.join(folder, "store"), "shards": shards, **settings}
             self.address = f"unix:{self._socket}"
             # A file, since a pipe that nobody reads would fill up and block the server.
             self._log = stack.enter_context(tempfile.TemporaryFile())

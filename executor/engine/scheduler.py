@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Hashable
 
 from executor.api.reasons import Reason
+from executor.engine.sharing.counts import LARGE_BYTES, Counts, Queue, Release
 from executor.engine.sharing.patrol import Patrol
 from executor.engine.sharing.quotas import Quotas
 from executor.engine.sharing.shares import Shares
@@ -19,65 +20,42 @@ from . import limits
 from .refusal import Refusal
 from .service import Caller
 
-# Of the server's own memory, for requests that have been let in and for responses.
-# Each lets one of the largest through, and a second for another tenant.
-_REQUEST_BYTES, _RESPONSE_BYTES = 256 << 20, 304 << 20
-_LARGE_BYTES = 4 << 20
-# What a waiting call costs beside its content, which is held as a message and as a job.
-_CALL_BYTES, _REQUEST_COPIES = 32 << 10, 2
+# Of the server's own memory. It lets one of the largest responses out, and one of another tenant.
+_RESPONSE_BYTES = 304 << 20
 _RESPONSE_COPIES = 3  # as a message, serialized, and in the transport
-MOST_QUEUED = _REQUEST_BYTES // _CALL_BYTES
 # A new sandbox waits this long for running ones to free memory.
 _MEMORY_SECONDS = 30
 
 
 class Scheduler:
     def __init__(
-        self,
-        host: Host,
-        *,
-        running: int,
-        queued: int,
-        sessions: int,
-        memory_bytes: int,
-        cores: float,
+        self, host: Host, counts: Counts, *, admitted: int, memory_bytes: int, cores: float
     ) -> None:
-        self._host = host
+        self._host, self.counts, self._queue = host, counts, Queue(admitted)
         self.quotas = Quotas()
-        self.turns = Shares(running, lambda tenant: self.quotas.of(tenant).running)
-        self.places = Shares(running + queued)
-        self.sessions = Shares(sessions, lambda tenant: self.quotas.of(tenant).sessions)
-        self.request_bytes = Shares(_REQUEST_BYTES, large=_LARGE_BYTES)
-        self.response_bytes = Shares(_RESPONSE_BYTES, large=_LARGE_BYTES)
+        self.running = 0  # turns
+        self.request_bytes = self._queue.bytes
+        self.response_bytes = Shares(_RESPONSE_BYTES, large=LARGE_BYTES)
         self.patrol = Patrol(
             host.enforcer, memory_bytes, cores, lambda tenant: self.quotas.of(tenant).memory
         )
         # Told the tenant that holds most, when memory or places for sessions are short.
-        self.on_shortage = self.patrol.on_shortage
+        self.on_shortage = self.patrol.on_shortage = counts.on_shortage
         # What a new sandbox needs to be worth starting.
         self._least_room = min(memory_bytes // 16, 64 << 20)
         self._passing = collections.Counter[str]()  # sandboxes that end with their call
 
     @property
     def admitted(self) -> int:
-        return self.places.total
-
-    @property
-    def running(self) -> int:
-        return self.turns.total
+        return self._queue.places.total
 
     def set_quotas(self, quotas: Quotas) -> None:
         self.quotas = quotas
-        self.turns.serve()
+        self.counts.set_quotas(quotas)
 
     def admit(self, caller: Caller, size: int) -> "Ticket":
         """Takes a place in the queue for a request of `size` bytes."""
-        size = _CALL_BYTES + _REQUEST_COPIES * size
-        if self.places.try_take(caller.tenant):
-            if self.request_bytes.try_take(caller.tenant, size):
-                return Ticket(self, caller, size)
-            self.places.give_back(caller.tenant)
-        raise Refusal(Reason.SERVER_BUSY, "the server's queue is full")
+        return Ticket(self, caller, self._queue.enter(caller.tenant, size))
 
     def check_memory(self, tenant: str, size: int = 0) -> None:
         """Goes by what is in use, since few sandboxes come near their limits."""
@@ -110,21 +88,14 @@ class Scheduler:
         self, tenant: str, template: str, allowed: pb.Limits, *, patient: bool = False
     ) -> Sandbox:
         """For a session. It counts as one until it is closed."""
-        if self.sessions.over_quota(tenant):
-            most = self.quotas.of(tenant).sessions
-            raise Refusal(Reason.SERVER_BUSY, f"the tenant has its quota of {most} sessions")
-        if self.sessions.total >= self.sessions.most and self.sessions.held:
-            for action in self.on_shortage:
-                action(max(self.sessions.held, key=self.sessions.held.__getitem__))
-        self.check_memory(tenant)
-        if not self.sessions.try_take(tenant):
-            raise Refusal(Reason.SERVER_BUSY, f"the server has its {self.sessions.most} sessions")
+        release = await self.counts.take_session(tenant)
         try:
+            self.check_memory(tenant)
             sandbox = await self._take(tenant, template, allowed, patient=patient)
         except BaseException:
-            self.sessions.give_back(tenant)
+            release()
             raise
-        sandbox.on_close.append(lambda: self.sessions.give_back(tenant))
+        sandbox.on_close.append(release)
         return sandbox
 
     def discard(self, sandbox: Sandbox) -> None:
@@ -146,14 +117,12 @@ class Scheduler:
 class Ticket:
     """All that one request holds, from its admission until `release`."""
 
-    def __init__(self, scheduler: Scheduler, caller: Caller, request_bytes: int) -> None:
-        self._scheduler, self._tenant, self._connection = (
-            scheduler,
-            caller.tenant,
-            caller.connection,
-        )
-        self._request_bytes, self._response_bytes = request_bytes, 0
-        self._turns = self._lent = 0
+    def __init__(self, scheduler: Scheduler, caller: Caller, leave_queue: Release) -> None:
+        self._scheduler, self._leave_queue = scheduler, leave_queue
+        self._tenant, self._connection = caller.tenant, caller.connection
+        self._response_bytes = 0
+        self._turns: list[Release] = []
+        self._lent = False
 
     @contextlib.asynccontextmanager
     async def turn(self, line: Hashable = None) -> AsyncIterator[None]:
@@ -162,32 +131,30 @@ class Ticket:
         A tenant's lines take turns, so that a backlog holds up only its own. By default, each
         connection is one.
         """
-        await self._scheduler.turns.take(self._tenant, line=line or self._connection)
-        self._turns += 1
+        self._keep(await self._scheduler.counts.take_turn(self._tenant, line or self._connection))
         try:
             yield
         finally:
             self.take_turn_back()
-            self._turns -= 1
-            self._scheduler.turns.give_back(self._tenant)
+            self._give_turn_back()
 
     def lend_turn(self) -> None:
         """While the code only waits."""
         if self._turns and not self._lent:
-            self._lent = 1
-            self._scheduler.turns.give_back(self._tenant)
+            self._lent = True
+            self._give_turn_back()
 
     def take_turn_back(self) -> None:
         if self._lent:
-            self._lent = 0
-            self._scheduler.turns.take_anyway(self._tenant)
+            self._lent = False
+            self._keep(self._scheduler.counts.take_turn_anyway(self._tenant))
 
     def try_hold(self, size: int) -> bool:
         """For part of a response, as it is gathered."""
         shares = self._scheduler.response_bytes
         if not (size := size * _RESPONSE_COPIES):
             return True
-        if held := not (shares.contended and size > _LARGE_BYTES) and shares.try_take(
+        if held := not (shares.contended and size > LARGE_BYTES) and shares.try_take(
             self._tenant, size
         ):
             self._response_bytes += size
@@ -202,8 +169,15 @@ class Ticket:
 
     def release(self) -> None:
         self._release_response()
-        self._scheduler.request_bytes.give_back(self._tenant, self._request_bytes)
-        self._scheduler.places.give_back(self._tenant)
+        self._leave_queue()
+
+    def _keep(self, turn: Release) -> None:
+        self._turns.append(turn)
+        self._scheduler.running += 1
+
+    def _give_turn_back(self) -> None:
+        self._scheduler.running -= 1
+        self._turns.pop()()
 
     def _release_response(self) -> None:
         size, self._response_bytes = self._response_bytes, 0

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from executor import languages
 from executor.engine.limits import allowance
 from executor.engine.local import LocalService
 from executor.engine.scheduler import Scheduler
 from executor.engine.sessions.sessions import Sessions
+from executor.engine.sharing.counts import Counts, OwnCounts
 from executor.sandbox import templates
 from executor.sandbox.errors import HostError, SandboxError
 from executor.sandbox.host import blueprint, machine
@@ -18,10 +20,27 @@ from . import access, doors, sizing, store
 from .settings import Settings
 
 
+@dataclass(frozen=True)
+class Basis:
+    """What a server has once, however many engines it has."""
+
+    sizes: sizing.Sizing
+    enforcement: host.Enforcement
+    counts: Counts
+
+
 @contextlib.asynccontextmanager
-async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.Sizing]]:
-    """The engine refuses all work until `start` has seen it run code."""
+async def basis(settings: Settings) -> AsyncIterator[Basis]:
     sizes = sizing.size(settings, machine.measure())
+    bounds = sizes.total_memory_bytes, sizes.total_processes
+    async with host.enforce(settings.enforcement, *bounds) as enforcement:
+        yield Basis(sizes, enforcement, OwnCounts(running=sizes.running, sessions=sizes.sessions))
+
+
+@contextlib.asynccontextmanager
+async def build(settings: Settings, basis: Basis) -> AsyncIterator[LocalService]:
+    """The engine refuses all work until `start` has seen it run code."""
+    sizes = basis.sizes
     try:
         known = languages.load(settings.languages)
     except languages.LanguageError as error:
@@ -33,9 +52,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
         doors.build(settings, code_environment) as (ways_out, with_packages),
         host.prepare(
             with_packages,
-            enforcement=settings.enforcement,
-            total_memory_bytes=sizes.total_memory_bytes,
-            total_processes=sizes.total_processes,
+            basis.enforcement,
             usual=allowance(sizes.policy.default),
             nsjail=settings.nsjail and settings.nsjail.resolve(),
             configs=settings.jail_configs or blueprint.DEFAULT_CONFIGS,
@@ -46,9 +63,8 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
     ):
         scheduler = Scheduler(
             prepared,
-            running=sizes.running,
-            queued=sizes.queued,
-            sessions=sizes.sessions,
+            basis.counts,
+            admitted=sizes.running + sizes.queued,
             memory_bytes=sizes.total_memory_bytes,
             cores=sizes.cores,
         )
@@ -61,7 +77,7 @@ async def build(settings: Settings) -> AsyncIterator[tuple[LocalService, sizing.
         )
         engine = LocalService(prepared, sizes.policy, scheduler, sessions, known, ways_out)
         try:
-            yield engine, sizes
+            yield engine
         finally:
             await engine.close()
 

@@ -62,7 +62,8 @@ async def examine(settings: Settings) -> AsyncGenerator[Finding]:
     try:
         async with contextlib.AsyncExitStack() as stack:
             doors = stack.enter_context(door_trials.prepare(settings))
-            engine, _ = await stack.enter_async_context(assembly.build(doors.settings))
+            basis = await stack.enter_async_context(assembly.basis(doors.settings))
+            engine = await stack.enter_async_context(assembly.build(doors.settings, basis))
             host, failure = engine.host, None
             try:
                 await engine.start()

@@ -77,6 +77,8 @@ class Settings(BaseModel):
     """Give each sandbox a /proc of its own. --no-proc works where the host's is masked."""
     preload: Literal["none", "data", "full"] = "full"
     """What is imported ahead: data is NumPy, pandas and matplotlib; full adds SciPy and more."""
+    shards: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Processes that make sandboxes. Default: one for each 4 cores and 4GiB, and at most 16."""
     spares: Annotated[int, Field(ge=0, le=64)] = 4
     """Sealed sandboxes kept waiting, for each template."""
     nsjail: FilePath | None = None
@@ -139,7 +141,7 @@ class Settings(BaseModel):
     """Seconds that a snapshot is kept, unless it asks for less."""
 
     total_memory: Memory | None = None
-    """For all sandboxes together. Default: 90% of the machine's or container's, less 512MiB."""
+    """For all sandboxes. Default: 90% of the machine's or container's, less 512MiB a shard."""
     max_running: Count | None = None
     """Executions at once. Default: 8 for each core."""
     max_queued: Annotated[int, Field(ge=0, lt=1 << 22)] | None = None

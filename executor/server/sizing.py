@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from executor.engine.limits import LimitPolicy
-from executor.engine.scheduler import MOST_QUEUED
+from executor.engine.sharing.counts import MOST_QUEUED
 from executor.sandbox.errors import HostError
 from executor.sandbox.host.machine import Machine
 from executor.v1 import executor_pb2 as pb
 
 from .settings import NO_STORE, Settings
 
-# The server and its templates, which live outside the sandboxes' total. That must run out first,
+# An engine and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
 _OWN_BYTES = 512 << 20
 _DESCRIPTORS_EACH = 12  # that the server holds for a sandbox
+# An engine and its templates do about a third of a short call's work, on one core each.
+_CORES_A_SHARD, _BYTES_A_SHARD, _MOST_SHARDS = 4, 4 << 30, 16
 _N = TypeVar("_N", int, float)
 
 
 @dataclass(frozen=True)
 class Sizing:
+    shards: int
     policy: LimitPolicy
     total_memory_bytes: int
     total_processes: int
@@ -34,11 +37,14 @@ class Sizing:
 
 
 def size(settings: Settings, machine: Machine) -> Sizing:
-    total = settings.total_memory or (machine.memory_bytes * 9 // 10 - _OWN_BYTES) >> 20 << 20
+    suits = min(machine.cores // _CORES_A_SHARD, machine.memory_bytes // _BYTES_A_SHARD)
+    shards = settings.shards or int(min(max(suits, 1), _MOST_SHARDS))
+    left = machine.memory_bytes * 9 // 10 - shards * _OWN_BYTES
+    total = settings.total_memory or left >> 20 << 20
     if not settings.total_memory and total < 64 << 20:
         raise HostError(
             f"{machine.memory_bytes >> 20} MiB of memory leave too little for sandboxes. Give the"
-            " server at least 768 MiB, or pass --preload none and a --total-memory."
+            " server at least 768 MiB for each shard, or pass --preload none and a --total-memory."
         )
     if total > machine.memory_bytes:
         raise HostError(f"--total-memory is more than the {machine.memory_bytes} bytes there are.")
@@ -75,6 +81,7 @@ def size(settings: Settings, machine: Machine) -> Sizing:
     sessions = settings.max_sessions
     idle = 3600.0 if settings.store == NO_STORE else 3 * 86400.0
     return Sizing(
+        shards=shards,
         policy=LimitPolicy(default, most),
         total_memory_bytes=total,
         total_processes=machine.processes // 2,

@@ -45,7 +45,7 @@ EXAMPLES = {
         "store": ("s3://a/b", "s3://a/b"),
         "default_cores max_cores shutdown_grace": ("1.5", 1.5),
         "default_memory max_memory total_memory default_output max_output": ("32MiB", 32 * MIB),
-        "default_processes max_processes max_running": ("7", 7),
+        "default_processes max_processes max_running shards": ("7", 7),
         "spares max_queued max_sessions": ("0", 0),
     }.items()
     for name in names.split()

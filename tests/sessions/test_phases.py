@@ -22,7 +22,8 @@ def drive():
     settings = Settings(preload="none", max_running=1, enforcement="watchdog")
     with asyncio.Runner() as runner:
         stack = contextlib.AsyncExitStack()
-        engine, _ = runner.run(stack.enter_async_context(assembly.build(settings)))
+        basis = runner.run(stack.enter_async_context(assembly.basis(settings)))
+        engine = runner.run(stack.enter_async_context(assembly.build(settings, basis)))
         runner.run(engine.start())
 
         async def run(scenario):

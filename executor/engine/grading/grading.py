@@ -164,7 +164,7 @@ class Grading:
                     while self._next < self._end and time.monotonic() < until:
                         index, self._next = self._next, self._next + 1
                         self._record(index, await judge.judge(self._plan.request.cases[index]))
-                    if self._scheduler.turns.contended:  # no sandbox waits in the queue
+                    if self._scheduler.counts.contended:  # no sandbox waits in the queue
                         judge.close()
 
     def _record(self, index: int, result: pb.CaseResult) -> None:

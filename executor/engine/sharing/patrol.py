@@ -12,10 +12,11 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from executor.sandbox.meters.meter import Enforcer
 from executor.sandbox.sandbox import Sandbox
+from executor.v1 import executor_pb2 as pb
 
 _PERIOD_SECONDS, _SHORTEST_SECONDS = 0.25, 0.01
 _GROWTH_BYTES_A_SECOND = 2 << 30  # on one core
@@ -38,6 +39,22 @@ class _Held:
     kills: int | None = None  # since it went idle
 
 
+@dataclass
+class Usage:
+    """What one shard's sandboxes take, or those of several."""
+
+    memory_by_tenant: collections.Counter[str] = field(default_factory=collections.Counter)
+    awake_by_tenant: collections.Counter[str] = field(default_factory=collections.Counter)
+    spinning: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.memory_by_tenant + other.memory_by_tenant,
+            self.awake_by_tenant + other.awake_by_tenant,
+            self.spinning + other.spinning,
+        )
+
+
 class Patrol:
     def __init__(
         self, enforcer: Enforcer, total_bytes: int, cores: float, quota: Callable[[str], int | None]
@@ -54,10 +71,26 @@ class Patrol:
         self.memory_by_tenant = collections.Counter[str]()
         self.cpu_ns_by_tenant = collections.Counter[str]()
         self.idle_kills = collections.Counter[str]()
+        self.elsewhere = Usage()  # in the other shards
         # With several tenants, the one that holds most leaves some for the others.
         self.has_tenants = False
         # Told the tenant that holds most, while memory is short.
         self.on_shortage: list[Callable[[str], None]] = []
+
+    @property
+    def usage(self) -> Usage:
+        awake = collections.Counter(held.tenant for held in self._awake)
+        return Usage(+self.memory_by_tenant, awake, len(self._spinning))
+
+    @property
+    def period(self) -> float:
+        """One sandbox is held exactly by its cap. Several could each take all of the room."""
+        awake = len(self._awake) + self.elsewhere.awake_by_tenant.total()
+        if awake < 2 or not self._awake:
+            return _PERIOD_SECONDS
+        room = min(self.room(tenant)[0] for tenant in {held.tenant for held in self._awake})
+        growth = min(awake, self._cores) * _GROWTH_BYTES_A_SECOND
+        return min(max(room / growth, _SHORTEST_SECONDS), _PERIOD_SECONDS)
 
     def watch(self, tenant: str, sandbox: Sandbox) -> None:
         """Until it is closed."""
@@ -68,14 +101,15 @@ class Patrol:
 
     def room(self, tenant: str) -> tuple[int, str]:
         """The bytes by which its sandboxes can grow together, and what bounds them."""
-        held, quota = self.memory_by_tenant[tenant], self._quota(tenant)
+        held = self.memory_by_tenant[tenant] + self.elsewhere.memory_by_tenant[tenant]
+        quota = self._quota(tenant)
         reserve = self._total // 8 * held // max(self._most_held, held, 1) * self.has_tenants
         room = self._ceiling - reserve - self._used
         return (quota - held, QUOTA) if quota and quota - held < room else (room, SERVER)
 
     def measure(self, tenant: str) -> None:
         """Brings `room` up to date, where it is small enough for that to matter."""
-        self._used = self._enforcer.memory_bytes(exact_above=self._total // 4)
+        self._weigh_all()
         if self._quota(tenant) or self._used > self._total // 2:
             for held in self._awake:
                 self._weigh(held)
@@ -107,13 +141,7 @@ class Patrol:
             self._charge_cpu(held)
 
     def _plan(self) -> None:
-        """One sandbox is held exactly by its cap. Several could each take all of the room."""
-        seconds = _PERIOD_SECONDS
-        if len(self._awake) > 1:
-            room = min(self.room(tenant)[0] for tenant in {held.tenant for held in self._awake})
-            growth = min(len(self._awake), self._cores) * _GROWTH_BYTES_A_SECOND
-            seconds = min(max(room / growth, _SHORTEST_SECONDS), seconds)
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._make_round)
+        self._timer = asyncio.get_running_loop().call_later(self.period, self._make_round)
 
     def _make_round(self) -> None:
         full = time.monotonic() - self._last_full_round >= _PERIOD_SECONDS * 0.9
@@ -122,8 +150,8 @@ class Patrol:
             with contextlib.suppress(OSError):  # such as no descriptor left: the caps stand
                 for held in (*self._awake, *idle):
                     self._weigh(held)
-                self._used = self._enforcer.memory_bytes(exact_above=self._total // 4)
-                self._most_held = max(self.memory_by_tenant.values(), default=0)
+                self._weigh_all()
+                self._most_held = max(self._memory_everywhere().values(), default=0)
                 for held in (*self._awake, *idle):
                     self._cap(held)
                 if full:
@@ -149,6 +177,14 @@ class Patrol:
         self._idle.move_to_end(held := next(iter(self._idle)))
         return held
 
+    def _memory_everywhere(self) -> collections.Counter[str]:
+        return self.memory_by_tenant + self.elsewhere.memory_by_tenant
+
+    def _weigh_all(self) -> None:
+        self._used = self._enforcer.memory_bytes(exact_above=self._total // 4)
+        if self._enforcer.kind == pb.ENFORCEMENT_WATCHDOG:  # which sees only its own shard
+            self._used += self.elsewhere.memory_by_tenant.total()
+
     def _weigh(self, held: _Held) -> None:
         self._count(held, held.sandbox.meter.recent_memory_bytes())
 
@@ -167,7 +203,7 @@ class Patrol:
 
     def _share_cpu(self, idle: list[_Held]) -> None:
         """Each tenant weighs the same, and a new call as much as a whole tenant until now."""
-        counts = collections.Counter(held.tenant for held in self._awake)
+        counts = self.usage.awake_by_tenant + self.elsewhere.awake_by_tenant
         for held in self._awake:
             held.sandbox.set_weight(1 / counts[held.tenant])
             self._charge_cpu(held)
@@ -176,8 +212,9 @@ class Patrol:
             (self._spinning.add if computes else self._spinning.discard)(held)
             if computes or held.kills is None:
                 self._note_kills(held)
+        spinning = len(self._spinning) + self.elsewhere.spinning
         for held in self._spinning.intersection(idle):
-            held.sandbox.throttle(self._cores * _IDLE_PART / len(self._spinning))
+            held.sandbox.throttle(self._cores * _IDLE_PART / spinning)
 
     def _charge_cpu(self, held: _Held) -> bool:
         earlier, held.cpu_ns = held.cpu_ns, held.sandbox.meter.recent_cpu_ns()
@@ -198,6 +235,6 @@ class Patrol:
             short = self.room(held.tenant)[0] < held.sandbox.checkpoint_bytes
             held.sandbox.allow_checkpoints(not short)
         if self._used > self._total * 3 // 4:
-            for tenant, _ in self.memory_by_tenant.most_common(1):
+            for tenant, _ in self._memory_everywhere().most_common(1):
                 for action in self.on_shortage:
                     action(tenant)

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from executor.sandbox.errors import HostError
-from executor.sandbox.meters.cgroups import Cgroups, NoCgroupError
+from executor.sandbox.meters.cgroups import Branch, Cgroups, NoCgroupError
 from executor.sandbox.meters.meter import Allowance, Enforcer
 from executor.sandbox.meters.watchdog import Watchdog
 from executor.sandbox.pool import Pool
@@ -41,13 +41,70 @@ class Host:
         return HostError(diagnosis.explain(str(failure), self.nsjail, own_proc=self.own_proc))
 
 
+@dataclass(frozen=True)
+class Enforcement:
+    """What holds the limits of this process's sandboxes, and whose users they get."""
+
+    enforcer: Enforcer
+    no_cgroup: str | None  # why the watchdog does, if it does
+    users: Users
+
+    def part(self, index: int, count: int) -> "Part":
+        branch = self.enforcer.for_shard() if isinstance(self.enforcer, Cgroups) else None
+        return Part(index, count, branch, self.no_cgroup)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A shard's part of the front's enforcement."""
+
+    index: int
+    count: int
+    branch: Branch | None
+    no_cgroup: str | None
+
+    @contextlib.contextmanager
+    def enforce(self) -> Iterator[Enforcement]:
+        with contextlib.closing(self.branch or Watchdog()) as enforcer:
+            yield Enforcement(enforcer, self.no_cgroup, Users(self.index, self.count))
+
+    def remove_leavings(self) -> None:
+        if self.branch:
+            self.branch.close()
+
+
+@contextlib.asynccontextmanager
+async def enforce(
+    wanted: Literal["auto", "cgroup", "watchdog"], memory_bytes: int, processes: int
+) -> AsyncIterator[Enforcement]:
+    """Comes before any other process is started: on cgroup v2 the server must still be alone."""
+    enforcer: Enforcer
+    no_cgroup = None
+    try:
+        if wanted == "watchdog":
+            raise NoCgroupError("--enforcement is watchdog")
+        enforcer = Cgroups(memory_bytes, processes)
+    except NoCgroupError as error:
+        if wanted == "cgroup":
+            raise HostError(f"No cgroup can hold the limits: {error}. {CGROUP_REMEDY}") from None
+        enforcer, no_cgroup = Watchdog(), str(error)
+    try:
+        kind = pb.Enforcement.Name(enforcer.kind).removeprefix("ENFORCEMENT_").lower()
+        if no_cgroup:
+            details = {"enforcement": kind, "cause": no_cgroup, "remedy": CGROUP_REMEDY}
+            _log.warning("limits are held by sampling, which a burst can outrun", extra=details)
+        else:
+            _log.info("limits are held by the kernel", extra={"enforcement": kind})
+        yield Enforcement(enforcer, no_cgroup, Users())
+    finally:
+        await asyncio.to_thread(enforcer.close)
+
+
 @contextlib.asynccontextmanager
 async def prepare(
     environment: Environment,
+    enforcement: Enforcement,
     *,
-    enforcement: Literal["auto", "cgroup", "watchdog"],
-    total_memory_bytes: int,
-    total_processes: int,
     usual: Allowance,
     nsjail: Path | None,
     configs: Path,
@@ -56,27 +113,8 @@ async def prepare(
     spares: int,
 ) -> AsyncIterator[Host]:
     """The pool is left for the caller to start."""
-    enforcer: Enforcer
-    no_cgroup = None
-    try:
-        if enforcement == "watchdog":
-            raise NoCgroupError("--enforcement is watchdog")
-        enforcer = Cgroups(total_memory_bytes, total_processes)
-    except NoCgroupError as error:
-        if enforcement == "cgroup":
-            raise HostError(f"No cgroup can hold the limits: {error}. {CGROUP_REMEDY}") from None
-        enforcer, no_cgroup = Watchdog(), str(error)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(asyncio.to_thread, enforcer.close)
-        kind = pb.Enforcement.Name(enforcer.kind).removeprefix("ENFORCEMENT_").lower()
-        if no_cgroup:
-            details = {"enforcement": kind, "cause": no_cgroup, "remedy": CGROUP_REMEDY}
-            _log.warning("limits are held by sampling, which a burst can outrun", extra=details)
-        else:
-            _log.info("limits are held by the kernel", extra={"enforcement": kind})
-        users = Users()
-        # Only now: on cgroup v2 the server had to be alone until it had made its tree.
-        cache = stack.enter_context(bytecode.cache(environment))
+    enforcer, no_cgroup, users = enforcement.enforcer, enforcement.no_cgroup, enforcement.users
+    with bytecode.cache(environment) as cache:
         drawn = blueprint.draw(
             replace(environment, mounts=[*environment.mounts, *cache]),
             users,
@@ -86,5 +124,7 @@ async def prepare(
             for_watchdog=no_cgroup is not None,
         )
         pool = Pool(drawn, enforcer, users, usual, started=templates, spares=spares)
-        stack.push_async_callback(pool.close)
-        yield Host(environment, enforcer, pool, drawn.nsjail, own_proc, no_cgroup)
+        try:
+            yield Host(environment, enforcer, pool, drawn.nsjail, own_proc, no_cgroup)
+        finally:
+            await pool.close()

@@ -18,9 +18,9 @@ _CAPABILITY_BITS = {"CAP_SETGID": 6, "CAP_SETUID": 7, "CAP_SETFCAP": 31}
 class Users:
     """Root gives each sandbox a host user of its own. Anyone else has only one id to give."""
 
-    def __init__(self) -> None:
+    def __init__(self, shard: int = 0, shards: int = 1) -> None:
         self.separate = os.geteuid() == 0
-        self._free = collections.deque(range(TEMPLATE + 1, TEMPLATE + _COUNT))
+        self._free = collections.deque(range(TEMPLATE + 1 + shard, TEMPLATE + _COUNT, shards))
 
     def take(self) -> int:
         if not self.separate:

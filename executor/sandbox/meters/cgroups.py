@@ -2,14 +2,13 @@
 
 <own>/executor-<random>/server        v2 only: a cgroup with children may hold no process
 <own>/executor-<random>/sandboxes     the bound on all of them together
-<own>/executor-<random>/sandboxes/N   one sandbox
+<own>/executor-<random>/sandboxes/N   one sandbox; a shard's have a prefix
 """
 
 import abc
 import contextlib
 import errno
 import fcntl
-import itertools
 import logging
 import os
 import re
@@ -126,6 +125,11 @@ class _Cgroup(abc.ABC):
         for folder in set(self._folders.values()):
             _remove(folder)
 
+    def remove_children(self, prefix: str) -> None:
+        for folder in set(self._folders.values()):
+            for child in Path(folder).glob(f"{prefix}*"):
+                _remove_or_leave(child)
+
     @abc.abstractmethod
     def cpu_ns(self) -> int: ...
 
@@ -195,37 +199,51 @@ class _V2(_Cgroup):
         self._write("cpu.max", f"{quota_us} {_PERIOD_US}")
 
 
-class Cgroups:
+class Branch:
+    """The cgroups that one process makes, beneath the bound on all sandboxes."""
+
+    def __init__(self, kind: pb.Enforcement.ValueType, sandboxes: _Cgroup, prefix: str) -> None:
+        self.kind, self._sandboxes, self._prefix, self._made = kind, sandboxes, prefix, 0
+
+    def new_meter(self) -> _Cgroup:
+        self._made += 1
+        return self._sandboxes.child(f"{self._prefix}{self._made}")
+
+    def memory_bytes(self, *, exact_above: int = 0) -> int:
+        return self._sandboxes.memory_bytes(exact_above=exact_above)
+
+    def for_shard(self) -> "Branch":
+        return Branch(self.kind, self._sandboxes, f"{secrets.token_hex(4)}-")
+
+    def close(self) -> None:
+        self._sandboxes.remove_children(self._prefix)
+
+
+class Cgroups(Branch):
     """The server's tree. Whether there can be one is found out by making it."""
 
     def __init__(self, memory_bytes: int, processes: int) -> None:
         own = machine.own_cgroups()
         name = f"executor-{secrets.token_hex(8)}"
-        self._numbers = itertools.count()
         with contextlib.ExitStack() as self._undo:
             try:
                 if all(controller in own for controller in _V1_CONTROLLERS):
-                    self.kind = pb.ENFORCEMENT_CGROUP_V1
+                    kind = pb.ENFORCEMENT_CGROUP_V1
                     folders = {controller: own[controller] for controller in _V1_CONTROLLERS}
                     for folder in set(folders.values()):
                         self._claim(folder / name)
                     tree: _Cgroup = _V1({key: f"{at}/{name}" for key, at in folders.items()})
-                    self._sandboxes = tree.child("sandboxes")
+                    sandboxes = tree.child("sandboxes")
                 elif machine.UNIFIED in own:
-                    self.kind = pb.ENFORCEMENT_CGROUP_V2
-                    self._sandboxes = self._make_v2(own[machine.UNIFIED], name)
+                    kind = pb.ENFORCEMENT_CGROUP_V2
+                    sandboxes = self._make_v2(own[machine.UNIFIED], name)
                 else:
                     raise NoCgroupError("no cgroup file system is mounted")
-                self._sandboxes.bound(memory_bytes, processes)
+                sandboxes.bound(memory_bytes, processes)
             except OSError as error:
                 raise NoCgroupError(f"cannot write {error.filename}: {error.strerror}") from None
             self._undo = self._undo.pop_all()
-
-    def new_meter(self) -> _Cgroup:
-        return self._sandboxes.child(str(next(self._numbers)))
-
-    def memory_bytes(self, *, exact_above: int = 0) -> int:
-        return self._sandboxes.memory_bytes(exact_above=exact_above)
+        super().__init__(kind, sandboxes, "")
 
     def close(self) -> None:
         self._undo.close()

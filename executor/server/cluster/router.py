@@ -24,8 +24,9 @@ from .peers import CONNECT_SECONDS, Peers
 from .session_ids import SessionIds
 from .whereabouts import Whereabouts
 
-_FORWARDED = "executor-forwarded"
+FORWARDED = "executor-forwarded"
 _PASSED_ON = ("authorization", "traceparent")
+HEADERS = (FORWARDED, *_PASSED_ON)  # all that it reads
 _MOST_TRIES = 5  # to find a session that is on the move
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
@@ -43,7 +44,7 @@ def configure(settings: Settings, access: Access) -> tuple[SessionIds, Peers] | 
     if about_tls and not settings.tls_cert:
         raise HostError("--replica-ca and --replica-server-name need --tls-cert.")
     ids = SessionIds(str(advertised), secret_file)
-    access.gate.vouched = lambda headers: ids.vouched(headers.get(_FORWARDED, ""))
+    access.gate.vouched = lambda headers: ids.vouched(headers.get(FORWARDED, ""))
     return ids, Peers(settings, access)
 
 
@@ -56,7 +57,7 @@ class Router:
         self._where = Whereabouts(local.sessions, ids, peers)
 
     async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
-        if rpc == "ListSessions" and _FORWARDED not in caller.headers:
+        if rpc == "ListSessions" and FORWARDED not in caller.headers:
             return await self._list_everywhere(request, caller)
         if not (session_id := self._session_to_find(request, caller)):
             return await self._local.call(rpc, request, caller)
@@ -138,7 +139,7 @@ class Router:
     def _session_to_find(self, request: Any, caller: Caller) -> str:
         """Empty when this one is to answer. What has been forwarded is not forwarded again."""
         session_id = session_id_of(request)
-        return "" if _FORWARDED in caller.headers or self._where.is_here(session_id) else session_id
+        return "" if FORWARDED in caller.headers or self._where.is_here(session_id) else session_id
 
     @contextlib.asynccontextmanager
     async def _forward(
@@ -148,7 +149,7 @@ class Router:
         given = ((name, caller.headers.get(name, "")) for name in _PASSED_ON)
         # HTTP allows characters that gRPC does not.
         metadata = [(name, text) for name, text in given if text.isascii() and text.isprintable()]
-        metadata.append((_FORWARDED, self._ids.vouch(caller.tenant)))
+        metadata.append((FORWARDED, self._ids.vouch(caller.tenant)))
         async with self.peers.connect(address) as stub:
             start, writing = getattr(stub, rpc), None
             if isinstance(request, Streamed):

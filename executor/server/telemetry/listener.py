@@ -5,7 +5,7 @@ prometheus_client's own server would read the engine from other threads, one for
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 
 from executor.access.address import Address
@@ -21,14 +21,14 @@ _HEAD = (
 
 @contextlib.asynccontextmanager
 async def listen(
-    address: Address, metrics: Callable[[], bytes], healthy: Callable[[], bool]
+    address: Address, metrics: Callable[[], Awaitable[bytes]], healthy: Callable[[], bool]
 ) -> AsyncIterator[Address]:
     connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
-    def answer(request: bytes) -> tuple[HTTPStatus, bytes]:
+    async def answer(request: bytes) -> tuple[HTTPStatus, bytes]:
         match request.replace(b"?", b" ").split()[:2]:
             case [b"GET", b"/metrics"]:
-                return HTTPStatus.OK, metrics()
+                return HTTPStatus.OK, await metrics()
             case [b"GET", b"/healthz"] if healthy():
                 return HTTPStatus.OK, b"SERVING\n"
             case [b"GET", b"/healthz"]:
@@ -39,7 +39,7 @@ async def listen(
         try:
             with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    status, body = answer(await reader.readuntil(b"\r\n\r\n"))
+                    status, body = await answer(await reader.readuntil(b"\r\n\r\n"))
                     if not writer.is_closing():
                         writer.write(_HEAD.format(status, len(body)).encode() + body)
                     writer.close()

@@ -1,27 +1,79 @@
 """What Prometheus is told. Use it only on the event loop: the engine is not thread-safe."""
 
 import collections
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from executor.api.reasons import Reason
 from executor.engine.limits import seconds
 from executor.engine.local import LocalService
 from executor.engine.run.call import Call
+from executor.sandbox.meters.meter import Enforcer
 from executor.server import errors
 from executor.server.sizing import Sizing
 from executor.v1 import executor_pb2 as pb
 
 from .logs import kill_cause, status_name
 
+_TENANT_MEMORY = "executor_tenant_memory_bytes"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 
 
-class Metrics:
-    def __init__(self, engine: LocalService, sizes: Sizing) -> None:
+class ServerMetrics:
+    """What is known once for the whole server, and then its engines' figures."""
+
+    def __init__(
+        self, engines: Callable[[], Awaitable[list[Metric]]], enforcer: Enforcer, sizes: Sizing
+    ) -> None:
+        self._engines, self._enforcer, self._sizes = engines, enforcer, sizes
+        self._process, self._measured = ProcessCollector(registry=None), list[Metric]()
+
+    async def render(self) -> bytes:
+        self._measured = await self._engines()
+        return prometheus_client.generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._measured
+        yield from self._process.collect()
+        refusals = CounterMetricFamily("executor_refusals", "Calls that failed.", labels=["reason"])
+        for reason in Reason:
+            refusals.add_metric([reason.name], errors.refusals[reason])
+        yield refusals
+        sizes, used = self._sizes, self._enforcer.memory_bytes()
+        if sizes.shards > 1 and self._enforcer.kind == pb.ENFORCEMENT_WATCHDOG:
+            held = (each for each in self._measured if each.name == _TENANT_MEMORY)
+            used = int(sum(sample.value for each in held for sample in each.samples))
+        yield _gauge("memory_bytes", "In use by all sandboxes.", used)
+        yield _gauge("max_running", "--max-running.", sizes.running)
+        yield _gauge("max_queued", "--max-queued.", sizes.queued)
+        yield _gauge("max_sessions", "--max-sessions.", sizes.sessions)
+        yield _gauge("max_memory_bytes", "--total-memory.", sizes.total_memory_bytes)
+
+
+class Totals:
+    """Adds up shards. What one has counted stays in, also once it is silent or dead."""
+
+    def __init__(self) -> None:
+        self._counted: dict[object, list[Metric]] = {}
+
+    def add(self, by_shard: Mapping[Any, list[Metric] | None]) -> list[Metric]:
+        gauges = []
+        for shard, measured in by_shard.items():
+            if measured:
+                self._counted[shard] = [each for each in measured if each.type != "gauge"]
+                gauges += [each for each in measured if each.type == "gauge"]
+        dead = [self._counted.pop(shard) for shard in list(self._counted) if shard not in by_shard]
+        self._counted[None] = _summed(itertools.chain(*dead))
+        return _summed(itertools.chain(gauges, *self._counted.values()))
+
+
+class EngineMetrics:
+    def __init__(self, engine: LocalService) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
         self._kills = collections.Counter[tuple[str, str]]()
@@ -35,19 +87,8 @@ class Metrics:
         self._cpu = Counter("executor_cpu_seconds", "CPU time of executions.", registry=registry)
         self._queue_time = self._histogram("queue", "From a request to the start of its code.")
         self._run_time = self._histogram("run", "Wall-clock time of the code.")
-
-        scheduler, host = engine.scheduler, engine.host
-        self._gauge("running", "Executions that have a turn.", lambda: scheduler.running)
-        self._gauge("queued", "Those that wait.", lambda: scheduler.admitted - scheduler.running)
-        self._gauge("sessions", "Open sessions.", lambda: len(engine.sessions))
-        self._gauge("spares", "Sealed sandboxes that wait for work.", lambda: host.pool.spares)
-        self._gauge("memory_bytes", "In use by all sandboxes.", host.enforcer.memory_bytes)
-        self._gauge("max_running", "--max-running.", lambda: sizes.running)
-        self._gauge("max_queued", "--max-queued.", lambda: sizes.queued)
-        self._gauge("max_sessions", "--max-sessions.", lambda: sizes.sessions)
-        self._gauge("max_memory_bytes", "--total-memory.", lambda: sizes.total_memory_bytes)
-        ProcessCollector(registry=registry)
         registry.register(self)
+        engine.calls.observers.append(self.observe)
 
     def observe(self, call: Call) -> None:
         response = call.response
@@ -60,16 +101,17 @@ class Metrics:
             self._run_time.observe(seconds(response.usage.wall_time))
             self._cpu.inc(seconds(response.usage.cpu_time))
 
-    def render(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)
+    def measure(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def collect(self) -> Iterator[Metric]:
         """The counts that are kept elsewhere."""
-        refusals = CounterMetricFamily("executor_refusals", "Calls that failed.", labels=["reason"])
-        for reason in Reason:
-            refusals.add_metric([reason.name], errors.refusals[reason])
-        yield refusals
-        patrol, tenant = self._engine.scheduler.patrol, ["tenant"]
+        scheduler, pool = self._engine.scheduler, self._engine.host.pool
+        yield _gauge("running", "Executions that have a turn.", scheduler.running)
+        yield _gauge("queued", "Those that wait.", max(scheduler.admitted - scheduler.running, 0))
+        yield _gauge("sessions", "Open sessions.", len(self._engine.sessions))
+        yield _gauge("spares", "Sealed sandboxes that wait for work.", pool.spares)
+        patrol, tenant = scheduler.patrol, ["tenant"]
         kills = CounterMetricFamily(
             "executor_kills", "Code that was stopped.", labels=[*tenant, "cause"]
         )
@@ -79,16 +121,30 @@ class Metrics:
         cpu = CounterMetricFamily("executor_tenant_cpu_seconds", "Of its sandboxes.", labels=tenant)
         for name, nanoseconds in patrol.cpu_ns_by_tenant.items():
             cpu.add_metric([name], nanoseconds / 1e9)
-        memory = GaugeMetricFamily("executor_tenant_memory_bytes", "Held now.", labels=tenant)
+        memory = GaugeMetricFamily(_TENANT_MEMORY, "Held now.", labels=tenant)
         for name, size in patrol.memory_by_tenant.items():
             memory.add_metric([name], size)
         yield from (kills, cpu, memory)
-        restarts = self._engine.host.pool.restarts
+        restarts = pool.restarts
         yield CounterMetricFamily("executor_template_restarts", "Templates restarted.", restarts)
 
     def _histogram(self, name: str, text: str) -> Histogram:
         name = f"executor_{name}_seconds"
         return Histogram(name, text, buckets=_SECONDS, registry=self._registry)
 
-    def _gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
-        Gauge(f"executor_{name}", text, registry=self._registry).set_function(read)
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"executor_{name}", text, value)
+
+
+def _summed(metrics: Iterable[Metric]) -> list[Metric]:
+    totals: dict[str, Metric] = {}
+    values: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
+    for each in metrics:
+        totals.setdefault(each.name, Metric(each.name, each.documentation, each.type))
+        for sample in each.samples:
+            key = each.name, sample.name, tuple(sample.labels.items())
+            values[key] = values.get(key, 0) + sample.value
+    for (family, name, labels), value in values.items():
+        totals[family].add_sample(name, dict(labels), value)
+    return list(totals.values())

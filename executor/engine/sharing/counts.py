@@ -1,0 +1,90 @@
+"""What is counted once for the whole server, however many shards it has."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+
+from .quotas import Quotas
+from .shares import Shares
+
+# Of the server's own memory. It lets one of the largest requests in, and one of another tenant.
+_REQUEST_BYTES, LARGE_BYTES = 256 << 20, 4 << 20
+# What a waiting call costs beside its content, which is held as a message and as a job.
+_CALL_BYTES, _REQUEST_COPIES = 32 << 10, 2
+MOST_QUEUED = _REQUEST_BYTES // _CALL_BYTES
+
+Release = Callable[[], None]
+
+
+class Queue:
+    """The requests that have been let in, whether they wait or run."""
+
+    def __init__(self, most: int) -> None:
+        self.places, self.bytes = Shares(most), Shares(_REQUEST_BYTES, large=LARGE_BYTES)
+
+    def enter(self, tenant: str, size: int) -> Release:
+        def leave() -> None:
+            self.bytes.give_back(tenant, size)
+            self.places.give_back(tenant)
+
+        size = _CALL_BYTES + _REQUEST_COPIES * size
+        if self.places.try_take(tenant):
+            if self.bytes.try_take(tenant, size):
+                return leave
+            self.places.give_back(tenant)
+        raise Refusal(Reason.SERVER_BUSY, "the server's queue is full")
+
+
+class Counts(Protocol):
+    """Turns to run, and places for sessions. A shard asks its front for them."""
+
+    # Told the tenant that holds most, when no place for a session is left.
+    on_shortage: list[Callable[[str], None]]
+
+    @property
+    def contended(self) -> bool:
+        """Whether anything waits for a turn."""
+
+    def set_quotas(self, quotas: Quotas) -> None: ...
+    async def take_turn(self, tenant: str, line: Hashable) -> Release: ...
+    def take_turn_anyway(self, tenant: str) -> Release: ...
+    async def take_session(self, tenant: str) -> Release: ...
+
+
+class OwnCounts:
+    def __init__(self, *, running: int, sessions: int) -> None:
+        self._quotas = Quotas()
+        self._turns = Shares(running, lambda tenant: self._quotas.of(tenant).running)
+        self._sessions = Shares(sessions, lambda tenant: self._quotas.of(tenant).sessions)
+        self.on_shortage: list[Callable[[str], None]] = []
+
+    @property
+    def contended(self) -> bool:
+        return self._turns.contended
+
+    def set_quotas(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+        self._turns.serve()
+
+    async def take_turn(self, tenant: str, line: Hashable) -> Release:
+        await self._turns.take(tenant, line=line)
+        return functools.partial(self._turns.give_back, tenant)
+
+    def take_turn_anyway(self, tenant: str) -> Release:
+        self._turns.take_anyway(tenant)
+        return functools.partial(self._turns.give_back, tenant)
+
+    async def take_session(self, tenant: str) -> Release:
+        sessions = self._sessions
+        if sessions.over_quota(tenant):
+            most = self._quotas.of(tenant).sessions
+            raise Refusal(Reason.SERVER_BUSY, f"the tenant has its quota of {most} sessions")
+        if sessions.total >= sessions.most and sessions.held:
+            for action in self.on_shortage:
+                action(max(sessions.held, key=sessions.held.__getitem__))
+        if not sessions.try_take(tenant):
+            raise Refusal(Reason.SERVER_BUSY, f"the server has its {sessions.most} sessions")
+        return functools.partial(sessions.give_back, tenant)

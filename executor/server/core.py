@@ -1,0 +1,129 @@
+"""All that stands behind the listeners: one engine in this process, or several in shards."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Protocol
+
+from executor.engine.limits import seconds
+from executor.engine.local import LocalService
+from executor.engine.run.job import Job
+from executor.engine.service import Service
+from executor.engine.sharing.quotas import Quotas
+from executor.server.cluster import router
+from executor.server.cluster.peers import Peers
+from executor.server.cluster.session_ids import SessionIds
+from executor.server.telemetry import logs
+
+from . import assembly
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+_LEAST_SAVE_SECONDS = 20
+
+
+class Core(Protocol):
+    service: Service
+
+    @property
+    def working(self) -> bool:
+        """Whether it can make sandboxes."""
+
+    @property
+    def sessions(self) -> int:
+        """Those that this process holds."""
+
+    def set_quotas(self, quotas: Quotas) -> None: ...
+    async def measure(self) -> "list[Metric]": ...
+    async def start(self) -> None:
+        """Returns once code has run. Raises HostError if none can."""
+
+    async def drain(self) -> None:
+        """Returns once no work is left, or the grace has run out."""
+
+    async def close(self, *, save: bool = False) -> None:
+        """Answers the calls that are left. With `save`, sessions move to the store first."""
+
+
+class OneEngine:
+    def __init__(self, settings: Settings, engine: LocalService) -> None:
+        self._settings, self.engine = settings, engine
+        self.service: Service = engine
+        self._peers: Peers | None = None
+        engine.calls.observers.append(logs.log_execution)
+        if settings.metrics_listen:
+            from executor.server.telemetry.metrics import EngineMetrics
+
+            self._metrics = EngineMetrics(engine)
+
+    def join(self, ids: SessionIds, peers: Peers) -> None:
+        """Makes it one of several replicas."""
+        self.service = router.Router(self.engine, ids, peers, self._settings.replicas)
+        self.engine.sessions.new_id, self._peers = ids.new, peers
+
+    @property
+    def working(self) -> bool:
+        return self.engine.host.pool.working
+
+    @property
+    def sessions(self) -> int:
+        return len(self.engine.sessions)
+
+    def set_quotas(self, quotas: Quotas) -> None:
+        self.engine.scheduler.set_quotas(quotas)
+
+    async def measure(self) -> "list[Metric]":
+        return self._metrics.measure()
+
+    async def start(self) -> None:
+        await assembly.start(self.engine)
+
+    async def drain(self) -> None:
+        engine, serves_on = self.engine, self._settings.drain_sessions
+        engine.makes_sandboxes, engine.serves_sessions = False, serves_on
+        engine.sessions.drain(serving=serves_on)
+        grace = self._settings.shutdown_grace
+        deadline = time.monotonic() + grace
+
+        def may_start(job: Job, in_session: bool) -> bool:
+            """No call starts that might have to be killed, unless sessions are to be served on."""
+            left = deadline - time.monotonic()
+            early = serves_on and in_session and left > grace / 2
+            return early or seconds(job.limits.timeout) < left
+
+        while time.monotonic() < deadline:
+            engine.calls.drain(may_start)
+            if not (
+                engine.scheduler.admitted
+                or any(serves_on or each.busy for each in engine.sessions)
+                or (self._peers and self._peers.in_use)
+            ):
+                return
+            await asyncio.sleep(0.05)
+
+    async def close(self, *, save: bool = False) -> None:
+        self.engine.sessions.save_seconds = save_seconds(self._settings) if save else 0
+        await self.engine.close()
+
+
+def save_seconds(settings: Settings) -> float:
+    return max(settings.shutdown_grace, _LEAST_SAVE_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def one_engine(
+    settings: Settings,
+    basis: assembly.Basis,
+    replicas: tuple[SessionIds, Peers] | None,
+    *,
+    has_tenants: bool,
+) -> AsyncIterator[OneEngine]:
+    async with assembly.build(settings, basis) as engine:
+        engine.scheduler.patrol.has_tenants = has_tenants
+        core = OneEngine(settings, engine)
+        if replicas:
+            core.join(*replicas)
+        yield core

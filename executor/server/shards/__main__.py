@@ -1,0 +1,137 @@
+"""A shard: one engine, which does as its front says, and ends with it."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import uvloop
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.sharing.counts import Release
+from executor.engine.sharing.quotas import Quotas
+from executor.sandbox.host.setup import Part
+from executor.server import assembly, core
+from executor.server.access import Access
+from executor.server.cluster import router
+from executor.server.settings import Settings
+from executor.server.sizing import Sizing
+from executor.server.telemetry import logs
+
+from . import relay, shard_of
+from .link import ClosedError, Link, Talk
+
+
+class _FrontsCounts:
+    """Each is held by an open talk, so the front takes all back from a shard that dies."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self.contended = link, False
+        self.on_shortage: list[Callable[[str], None]] = []
+
+    def set_quotas(self, quotas: Quotas) -> None:
+        """The front has them."""
+
+    async def take_turn(self, tenant: str, line: Hashable) -> Release:
+        return await self._hold(self._link.open("turn", tenant, line))
+
+    def take_turn_anyway(self, tenant: str) -> Release:
+        return self._link.open("turn_anyway", tenant).close
+
+    async def take_session(self, tenant: str) -> Release:
+        return await self._hold(self._link.open("session", tenant))
+
+    async def _hold(self, talk: Talk) -> Release:
+        try:
+            self.contended = await talk.receive()
+        except ClosedError:
+            raise Refusal(Reason.NOT_SERVING, "the server is stopping") from None
+        except BaseException:
+            talk.close()
+            raise
+        return talk.close
+
+
+class _Shard:
+    _core: core.OneEngine
+
+    def __init__(self) -> None:
+        self._stack = contextlib.AsyncExitStack()
+        orders = ("build", "start", "rpc", "quotas", "relieve", "measure", "drain", "close")
+        self._link = Link({name: getattr(self, name) for name in orders}, is_front=False)
+        self._counts = _FrontsCounts(self._link)
+        self._built = asyncio.Event()
+
+    async def run(self, end: socket.socket) -> None:
+        # A service manager signals every process. The front decides what follows.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: None)
+        await self._link.connect(end)
+        async with self._stack:
+            reporting = asyncio.create_task(self._report())
+            await self._link.lost.wait()
+            reporting.cancel()
+
+    async def build(
+        self, _: Talk, settings: Settings, sizes: Sizing, part: Part, has_tenants: bool
+    ) -> None:
+        logs.configure(settings.log_level)
+        # For the certificate with which it calls other replicas.
+        only_tls = {"tokens_file": None, "quotas_file": None}
+        self._access = Access(settings.model_copy(update=only_tls))
+        if replicas := router.configure(settings, self._access):
+            self._stack.push_async_callback(replicas[1].close)
+        basis = assembly.Basis(sizes, self._stack.enter_context(part.enforce()), self._counts)
+        self._core = await self._stack.enter_async_context(
+            core.one_engine(settings, basis, replicas, has_tenants=has_tenants)
+        )
+        sessions = self._core.engine.sessions
+        any_id = sessions.new_id
+        sessions.new_id = lambda: next(
+            each for each in iter(any_id, None) if shard_of(each, part.count) == part.index
+        )
+        self._built.set()
+
+    async def start(self, _: Talk) -> None:
+        await self._core.start()
+        gc.freeze()
+
+    async def rpc(self, *arguments: Any) -> Any:
+        return await relay.answer(self._core.service, *arguments)
+
+    async def quotas(self, _: Talk, quotas: Quotas) -> None:
+        self._core.set_quotas(quotas)
+
+    async def relieve(self, _: Talk, tenant: str) -> None:
+        for action in self._counts.on_shortage:
+            action(tenant)
+
+    async def measure(self, _: Talk) -> Any:
+        return await self._core.measure()
+
+    async def drain(self, _: Talk) -> None:
+        await self._core.drain()
+
+    async def close(self, _: Talk, save: bool) -> None:
+        await self._core.close(save=save)
+
+    async def _report(self) -> None:
+        """Swaps what its sandboxes use for what the others' do. It shows the shard alive, too."""
+        await self._built.wait()
+        patrol = self._core.engine.scheduler.patrol
+        with contextlib.suppress(ClosedError):
+            while True:
+                patrol.elsewhere = await self._link.ask("report", patrol.usage, self._core.working)
+                self._access.refresh()
+                await asyncio.sleep(patrol.period)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    uvloop.run(_Shard().run(socket.socket(fileno=descriptor)))

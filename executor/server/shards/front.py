@@ -1,0 +1,210 @@
+"""The service of a server with shards: it picks one for each request, and counts for them all."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.service import Caller, Service, session_id_of
+from executor.engine.sessions import listing
+from executor.engine.sharing.counts import Queue
+from executor.engine.sharing.patrol import Usage
+from executor.engine.sharing.quotas import Quotas
+from executor.sandbox.errors import HostError
+from executor.sandbox.tasks import spawn
+from executor.server.assembly import Basis
+from executor.server.cluster import router
+from executor.server.core import save_seconds
+from executor.server.settings import Settings
+
+from . import relay, shard_of
+from .link import ClosedError
+from .shard import Shard
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+_RUNS_CODE = ("Execute", "ExecuteStream", "Grade")
+_MEASURE_SECONDS = 3
+_SPARE_SECONDS = 10  # beyond what a shard allows itself for stopping
+_log = logging.getLogger(__name__)
+
+
+class Front:
+    sessions = 0
+
+    def __init__(self, settings: Settings, basis: Basis, *, has_tenants: bool) -> None:
+        sizes, self._counts = basis.sizes, basis.counts
+        self._settings, self._orders = settings, (settings, sizes, has_tenants)
+        self._queue = Queue(sizes.running + sizes.queued)
+        self._counts.on_shortage.append(lambda tenant: self._tell_all("relieve", tenant))
+        self._shards = [
+            Shard(index, sizes.shards, basis.enforcement, self._counts, self._usage_beside)
+            for index in range(sizes.shards)
+        ]
+        self._quotas, self._turn = Quotas(), 0
+        self._keepers: list[asyncio.Task[None]] = []  # while dead shards are replaced
+        self.service: Service = self
+        if settings.metrics_listen:
+            from executor.server.telemetry.metrics import Totals
+
+            self._totals = Totals()
+
+    @property
+    def working(self) -> bool:
+        return any(shard.working for shard in self._shards)
+
+    def set_quotas(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+        self._counts.set_quotas(quotas)
+        self._tell_all("quotas", quotas)
+
+    async def measure(self) -> "list[Metric]":
+        links = [shard.link for shard in self._shards if shard.is_up]
+        answers = await self._ask_all("measure", seconds=_MEASURE_SECONDS)
+        return self._totals.add(dict(zip(links, answers, strict=True)))
+
+    async def launch(self) -> None:
+        await _all(shard.launch(*self._orders) for shard in self._shards)
+
+    async def start(self) -> None:
+        await _all(map(self._start, self._shards))
+        self._keepers = [spawn(self._keep(shard)) for shard in self._shards]
+
+    async def drain(self) -> None:
+        await self._stop_keeping()
+        await self._ask_all("drain", seconds=self._settings.shutdown_grace + _SPARE_SECONDS)
+
+    async def close(self, *, save: bool = False) -> None:
+        await self._stop_keeping()
+        seconds = save * save_seconds(self._settings) + _SPARE_SECONDS
+        await self._ask_all("close", save, seconds=seconds)
+
+    async def end(self) -> None:
+        await self._stop_keeping()
+        await asyncio.gather(*(shard.end(patient=True) for shard in self._shards))
+
+    async def call(self, rpc: str, request: Any, caller: Caller) -> Any:
+        if rpc == "ListSessions":
+            return await self._list(request, caller)
+        return await self._call(self._choose(rpc, request, caller), rpc, request, caller)
+
+    async def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
+        shard = self._choose(rpc, request, caller)
+        responses = relay.stream(await shard.reach(), rpc, request, caller)
+        with _busy(shard, rpc):
+            async with contextlib.aclosing(responses):
+                async for response in responses:
+                    yield response
+
+    async def _call(self, shard: Shard, rpc: str, request: Any, caller: Caller) -> Any:
+        link = await shard.reach()
+        with _busy(shard, rpc):
+            return await relay.call(link, rpc, request, caller)
+
+    def _choose(self, rpc: str, request: Any, caller: Caller) -> Shard:
+        """A session's own, or else the one with the fewest calls, and among those each in turn."""
+        shards = self._shards
+        if session_id := session_id_of(request):
+            shard = shards[shard_of(session_id, len(shards))]
+        else:
+            self._turn = (self._turn + 1) % len(shards)
+            in_turn = shards[self._turn :] + shards[: self._turn]
+            shard = min(in_turn, key=lambda each: (not each.working, each.calls))
+        if not (self._keepers or shard.is_up):
+            raise Refusal(Reason.NOT_SERVING, "the server is starting or stopping")
+        if rpc in _RUNS_CODE:
+            caller.until_answered.callback(self._queue.enter(caller.tenant, request.ByteSize()))
+        return shard
+
+    async def _list(self, request: Any, caller: Caller) -> Any:
+        """One shard asks the other replicas. Each lists the store, so a session's own counts."""
+        here = dataclasses.replace(caller, headers={router.FORWARDED: ""})
+        pages = await _all(
+            self._call(shard, "ListSessions", request, here if index else caller)
+            for index, shard in enumerate(self._shards)
+        )
+        own = [
+            each
+            for index, page in enumerate(pages)
+            for each in page.sessions
+            if shard_of(each.id, len(pages)) == index
+        ]
+        return listing.page([*(e for page in pages[::-1] for e in page.sessions), *own], request)
+
+    async def _start(self, shard: Shard) -> None:
+        await shard.start()
+        shard.link.tell("quotas", self._quotas)
+
+    async def _keep(self, shard: Shard) -> None:
+        while True:
+            cause, pause = await shard.watch(), 0.0
+            while not shard.is_up or not pause:
+                _log.warning("replacing a shard", extra={"cause": cause})
+                await shard.end(patient=False)
+                await asyncio.sleep(pause)
+                pause = min(pause * 4 + 0.5, 60)
+                try:
+                    await shard.launch(*self._orders)
+                    await self._start(shard)
+                except (HostError, OSError) as error:
+                    cause = str(error)
+
+    async def _stop_keeping(self) -> None:
+        keepers, self._keepers = self._keepers, []
+        for task in keepers:
+            task.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+
+    def _usage_beside(self, asking: Shard) -> Usage:
+        return sum((shard.usage for shard in self._shards if shard is not asking), Usage())
+
+    def _tell_all(self, name: str, *arguments: object) -> None:
+        for shard in self._shards:
+            if shard.is_up:
+                shard.link.tell(name, *arguments)
+
+    async def _ask_all(self, name: str, *arguments: object, seconds: float) -> list[Any]:
+        """Those that are up. None stands for one that does not answer."""
+
+        async def ask(shard: Shard) -> Any:
+            with contextlib.suppress(ClosedError, TimeoutError):
+                return await asyncio.wait_for(shard.link.ask(name, *arguments), seconds)
+
+        return await asyncio.gather(*(ask(shard) for shard in self._shards if shard.is_up))
+
+
+@contextlib.contextmanager
+def _busy(shard: Shard, rpc: str) -> Iterator[None]:
+    shard.calls += 1
+    try:
+        yield
+    except ClosedError:
+        # Code may have run, so its caller must not be told to try again.
+        reason = Reason.SANDBOX_LOST if rpc in _RUNS_CODE else Reason.NOT_SERVING
+        raise Refusal(reason, "the part of the server that had this call was lost") from None
+    finally:
+        shard.calls -= 1
+
+
+async def _all(work: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Raises the first failure, once all have ended."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+@contextlib.asynccontextmanager
+async def sharded(settings: Settings, basis: Basis, *, has_tenants: bool) -> AsyncIterator[Front]:
+    front = Front(settings, basis, has_tenants=has_tenants)
+    try:
+        await front.launch()
+        yield front
+    finally:
+        await front.end()

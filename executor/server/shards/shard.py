@@ -1,0 +1,141 @@
+"""One shard as its front sees it: a process that is replaced when it dies or stops answering."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Hashable
+
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal
+from executor.engine.sharing.counts import Counts
+from executor.engine.sharing.patrol import Usage
+from executor.sandbox.errors import HostError
+from executor.sandbox.host.setup import Enforcement
+from executor.server.settings import Settings
+from executor.server.sizing import Sizing
+
+from .link import ClosedError, Link, Talk
+
+# A shard reports four times a second. Calls go elsewhere once it is late, and then it is killed.
+_LATE_SECONDS, _STUCK_SECONDS = 3, 30
+_COMEBACK_SECONDS = _EXIT_SECONDS = 30
+_MOST_UNSENT_BYTES = 256 << 20
+
+
+class Shard:
+    def __init__(
+        self,
+        index: int,
+        count: int,
+        enforcement: Enforcement,
+        counts: Counts,
+        others: Callable[["Shard"], Usage],
+    ) -> None:
+        self._index, self._count = index, count
+        self._enforcement, self._counts, self._others = enforcement, counts, others
+        self.link = self._new_link()
+        self.link.lost.set()
+        self._process: asyncio.subprocess.Process | None = None
+        self._up = asyncio.Event()
+        self._makes_sandboxes, self._heard_at = False, 0.0
+        self.usage, self.calls = Usage(), 0
+
+    @property
+    def is_up(self) -> bool:
+        return self._up.is_set() and not self.link.lost.is_set()
+
+    @property
+    def working(self) -> bool:
+        on_time = time.monotonic() - self._heard_at < _LATE_SECONDS
+        return self.is_up and self._makes_sandboxes and on_time
+
+    async def reach(self) -> Link:
+        """Waits for one that is being replaced."""
+        if not self.is_up:
+            self._up.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._up.wait(), _COMEBACK_SECONDS)
+        if not self.is_up:
+            raise Refusal(Reason.NOT_SERVING, "a part of the server is starting again")
+        if self.link.unsent_bytes > _MOST_UNSENT_BYTES:
+            raise Refusal(Reason.SERVER_BUSY, "the server is reading too many requests")
+        return self.link
+
+    async def launch(self, settings: Settings, sizes: Sizing, has_tenants: bool) -> None:
+        """Raises HostError, as `start` does."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P: nothing is imported from the working directory.
+            command = sys.executable, "-P", "-m", __package__, str(theirs.fileno())
+            self._process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._part = self._enforcement.part(self._index, self._count)
+        link = self._new_link()
+        await link.connect(ours)
+        self.link = link
+        await self._ask("build", settings, sizes, self._part, has_tenants)
+
+    async def start(self) -> None:
+        await self._ask("start")
+        self._makes_sandboxes, self._heard_at = True, time.monotonic()
+        self._up.set()
+
+    async def watch(self) -> str:
+        """Returns how it has ended."""
+        silent = 0  # counted, not timed: the front may have been the one that stood still
+        while not self.link.lost.is_set():
+            heard_at = self._heard_at
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.link.lost.wait(), 1)
+            if (silent := silent + 1 if heard_at == self._heard_at else 0) >= _STUCK_SECONDS:
+                return "it does not answer"
+        return "it has died"
+
+    async def end(self, *, patient: bool) -> None:
+        """A shard cleans up when its link closes. Its sandboxes die with it in any case."""
+        self._up.clear()
+        self.usage = Usage()
+        if not (process := self._process):
+            return
+        self.link.cut()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _EXIT_SECONDS * patient)
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+        await asyncio.to_thread(self._part.remove_leavings)
+        self._process = None
+
+    # What the shard asks of the front.
+
+    async def turn(self, talk: Talk, tenant: str, line: Hashable) -> bool:
+        talk.until_closed.callback(await self._counts.take_turn(tenant, line))
+        return self._counts.contended
+
+    async def turn_anyway(self, talk: Talk, tenant: str) -> None:
+        talk.until_closed.callback(self._counts.take_turn_anyway(tenant))
+
+    async def session(self, talk: Talk, tenant: str) -> bool:
+        talk.until_closed.callback(await self._counts.take_session(tenant))
+        return self._counts.contended
+
+    async def report(self, _: Talk, usage: Usage, makes_sandboxes: bool) -> Usage:
+        self.usage, self._makes_sandboxes, self._heard_at = usage, makes_sandboxes, time.monotonic()
+        return self._others(self)
+
+    async def _ask(self, name: str, *arguments: object) -> None:
+        try:
+            await self.link.ask(name, *arguments)
+        except ClosedError:
+            raise HostError("A shard ended as it started. The log above may say why.") from None
+
+    def _new_link(self) -> Link:
+        questions = ("turn", "turn_anyway", "session", "report")
+        return Link({name: getattr(self, name) for name in questions}, is_front=True)
