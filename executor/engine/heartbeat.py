@@ -8,15 +8,19 @@ from typing import Any
 HEARTBEAT_SECONDS = 10.0
 
 
-async def add(responses: AsyncGenerator[Any], empty: Any) -> AsyncGenerator[Any]:
+async def add(
+    responses: AsyncGenerator[Any], empty: Any, seconds: float = 0
+) -> AsyncGenerator[Any]:
+    """Also yields `empty` after each silence of `seconds`, or of the usual time."""
+    seconds = seconds or HEARTBEAT_SECONDS
     async with contextlib.aclosing(responses):
         while True:
             coming = asyncio.ensure_future(anext(responses, None))
             try:
-                while not (await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS))[0]:
+                while not (await asyncio.wait([coming], timeout=seconds))[0]:
                     yield empty
             finally:
-                if coming.cancel():
+                if coming.cancel() or coming.exception():
                     await asyncio.gather(coming, return_exceptions=True)
             if (response := coming.result()) is None:
                 return

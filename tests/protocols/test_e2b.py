@@ -38,12 +38,20 @@ def listed(**query):
 
 def test_sandboxes_are_found_and_ended():
     metadata = {"chat é": "a&b=%41"}
-    made = [Sandbox.create(metadata=metadata, envs={"A": "1"}, memory_mb=256) for _ in range(3)]
+    made = [
+        Sandbox.create(
+            metadata=metadata,
+            envs={"A": "1"},
+            memory_mb=256,
+            network={"allow_public_traffic": False},
+        )
+        for _ in range(3)
+    ]
     assert listed(metadata=metadata) == [each.sandbox_id for each in reversed(made)]
     info = made[0].get_info()
     assert (info.metadata, info.memory_mb, info.state) == (metadata, 256, "running")
     again = Sandbox.connect(made[0].sandbox_id)
-    assert again.run_code("import os; os.environ['A']").text == "'1'"
+    assert again.run_code("import os; os.environ['A']").text == "1"
     with pytest.raises(e2b.NotFoundException):
         Sandbox.connect(again.sandbox_id, api_key=BOB)
     with pytest.raises(e2b.AuthenticationException):
@@ -98,7 +106,8 @@ display(Rich()); Rich()"""
 
 
 def test_output_streams_and_a_timeout_stops_the_code(sandbox):
-    code = "import os, time\nprint(kept := 1)\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    code = "import os, time; print(kept := 1, end='', flush=True)\n"
+    code += "while not os.path.exists('go'): time.sleep(0.01)"
     assert not sandbox.run_code(code, on_stdout=lambda _: sandbox.files.write("go", "")).error
     with pytest.raises(e2b.TimeoutException):
         sandbox.run_code("time.sleep(100)", timeout=1)
@@ -152,6 +161,8 @@ def test_commands(sandbox):
     assert (ended.value.exit_code, ended.value.stderr) == (3, "e\n")
     with pytest.raises(e2b.TimeoutException):
         run("sleep 100", timeout=1)
+    beside = run("sleep 100 & echo $!").stdout
+    assert run(f"kill {beside}").exit_code == 0
     sleeping = run("sleep 100", background=True)
     assert sleeping.kill()
     with pytest.raises(e2b.CommandExitException):
@@ -166,6 +177,7 @@ def test_what_is_not_served_says_so(sandbox):
         lambda: sandbox.commands.run("cat", stdin=True),
         lambda: sandbox.files.watch_dir("."),
         lambda: sandbox.pty.create(e2b.PtySize(24, 80)),
+        lambda: Sandbox.create(network={"allow_out": ["a.test"], "deny_out": ["0.0.0.0/0"]}),
         lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}),
     ):
         with pytest.raises(e2b.SandboxException, match="does not serve"):

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import pydantic
 
 from executor.api.reasons import Reason
+from executor.engine import heartbeat
 from executor.engine.refusal import Refusal
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.v1 import executor_pb2 as pb
@@ -35,6 +36,7 @@ _ERROR_NAMES = {
     pb.STATUS_MEMORY_LIMIT: "MemoryError",
     pb.STATUS_INTERRUPTED: "KeyboardInterrupt",
 }
+_HOLD_SECONDS, _MOST_HELD = 0.2, 1024
 CUT_NOTE = "\n[The rest of the output was dropped: it passed the server's --max-output.]\n"
 
 
@@ -60,7 +62,7 @@ async def _execute(exchange: Exchange) -> None:
     try:
         async with (
             exchange.heartbeat(b'{"type": "keepalive"}\n'),
-            exchange.stream("ExecuteStream", pb.ExecuteStreamRequest(request=request)) as events,
+            _events(exchange, request) as events,
         ):
             async for event in events:
                 if event.done.status == pb.STATUS_INTERRUPTED:  # was the sandbox killed?
@@ -73,6 +75,32 @@ async def _execute(exchange: Exchange) -> None:
             raise  # after a broken stream, the SDK asks whether the sandbox still runs
         await exchange.write_json(_error("SandboxError", Failure.of(error).message), after=b"\n")
     await exchange.end()
+
+
+@contextlib.asynccontextmanager
+async def _events(exchange: Exchange, request: pb.ExecuteRequest) -> AsyncIterator[Any]:
+    """Their users count on a printed line being one message, so its start waits for its end."""
+
+    async def by_lines() -> AsyncIterator[pb.ExecuteStreamResponse]:
+        held: dict[str, Any] = {}
+        until = 0.0
+        async for event in events:
+            stream = event.WhichOneof("event")
+            if stream in ("stdout", "stderr"):
+                until = until if held else time.monotonic() + _HOLD_SECONDS
+                text = held[stream] = held.get(stream, "") + getattr(event, stream)
+                if text.endswith("\n") or len(text) > _MOST_HELD or time.monotonic() > until:
+                    yield pb.ExecuteStreamResponse(**{stream: held.pop(stream)})
+            else:
+                for stream in list(held):
+                    yield pb.ExecuteStreamResponse(**{stream: held.pop(stream)})
+                yield event
+
+    asked = pb.ExecuteStreamRequest(request=request)
+    responses = exchange.service.stream("ExecuteStream", asked, exchange.caller)
+    paced = heartbeat.add(responses, pb.ExecuteStreamResponse(), _HOLD_SECONDS)
+    async with contextlib.aclosing(paced) as events:
+        yield by_lines()
 
 
 def _lines(event: pb.ExecuteStreamResponse) -> Iterator[dict[str, Any]]:
@@ -118,6 +146,10 @@ def _results(done: pb.ExecuteResponse) -> list[dict[str, Any]]:
         if value is None:
             results.append(value := {"type": "result", "text": done.result})
         value["is_main_result"] = True
+    for result in results:
+        text = result.get("text", "")
+        if text[:1] in ("'", '"') and text.endswith(text[0]):  # theirs shows a string bare
+            result["text"] = text[1:-1]
     return results
 
 

@@ -25,7 +25,7 @@ _TEMPLATES = ("code-interpreter-v1", "base")
 _USUAL_TIMEOUT = 300
 # On a snapshot: the sandbox that it was made of.
 _SOURCE_LABEL = "e2b.source"
-_NOT_SERVED = ("autoPause", "mcp", "network", "iam", "volumeMounts", "pausedRetentionSeconds")
+_NOT_SERVED = ("autoPause", "mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
 _Timeout = Annotated[int, pydantic.Field(gt=0, lt=1 << 31)]
 
 
@@ -37,6 +37,7 @@ class _New(pydantic.BaseModel):
     cpuCount: int = pydantic.Field(0, ge=0, lt=1 << 20)
     memoryMB: int = pydantic.Field(0, ge=0, lt=1 << 40)
     allow_internet_access: bool = False
+    network: dict[jsons.Text, Any] = {}
 
 
 class _Change(pydantic.BaseModel):
@@ -59,6 +60,8 @@ async def _create(exchange: Exchange) -> None:
     fields = await exchange.json()
     _refuse_options(fields, *_NOT_SERVED)
     asked, info = jsons.validate(_New, fields), await exchange.offer()
+    # No sandbox can be reached from outside, so `allowPublicTraffic: false` holds already.
+    _refuse_options(asked.network, *asked.network)
     # Their SDKs stop a call themselves, and expect all of its output.
     limits = pb.Limits(timeout=info.max_limits.timeout, output_bytes=info.max_limits.output_bytes)
     limits.cpu_cores, limits.memory_bytes = asked.cpuCount, asked.memoryMB << 20
@@ -209,7 +212,7 @@ async def _call(exchange: Exchange, rpc: str, **fields: Any) -> Any:
 
 def _refuse_options(fields: Mapping[str, Any], *names: str) -> None:
     if name := next((name for name in names if fields.get(name)), None):
-        raise not_served(f"the option {name}")
+        raise not_served(f"the option {name[:100]}")
     if fields.get("memory") is False:
         raise not_served("keeping files without memory")
 
