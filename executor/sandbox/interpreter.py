@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import select
 import signal
@@ -40,6 +41,7 @@ _HANDLES |= {"door", "proxy"}
 _IDLE_FRAME_BYTES = 1 << 10
 _MOST_MESSAGES = 2 * MOST_DISPLAYS  # about one order
 _Answer = TypeVar("_Answer", bound=Message)
+_log = logging.getLogger(__name__)
 
 OnOutput = Callable[[int, bytes], None]
 # Raises ValueError for a message that makes no sense.
@@ -288,8 +290,10 @@ class Interpreter:
                     self._on_news(message)
                 elif self._exchange and id == self._last_id:
                     self._exchange.take(message)
-        except ValueError:
+        except Exception as error:  # whatever it is, the worker's end must still be heard of
             self.distrust()
+            if not isinstance(error, ValueError | OSError):
+                _log.exception("cannot take a worker's message")
 
     def _on_news(self, news: Checkpointed | Resumed | Died) -> None:
         if isinstance(news, Resumed):

@@ -105,9 +105,11 @@ def delay_seconds(thread: str) -> float:
 
 
 def inner_pid(pid: int) -> int | None:
-    """Its id in its own pid namespace."""
-    with contextlib.suppress(*GONE):
-        return int(read(f"/proc/{pid}/status").partition(b"NSpid:")[2].split(b"\n")[0].split()[-1])
+    """Its id in its own pid namespace. The code chooses the file's first line, its name."""
+    with contextlib.suppress(*GONE, IndexError):
+        return int(
+            read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()[-1]
+        )
     return None
 
 
@@ -115,7 +117,7 @@ def private_bytes(pid: int) -> int:
     """What its end would free."""
     with contextlib.suppress(*GONE, PermissionError):
         text = read(f"/proc/{pid}/smaps_rollup") + read(f"/proc/{pid}/status")
-        return sum(map(int, re.findall(rb"(?:Private_Dirty|VmPTE):\s+(\d+)", text))) << 10
+        return sum(map(int, re.findall(rb"(?m)^(?:Private_Dirty|VmPTE):\s+(\d+)", text))) << 10
     return 0
 
 

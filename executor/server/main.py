@@ -75,14 +75,14 @@ async def serve(settings: Settings) -> None:
         if not await _unless(stop.asked, core.start()):
             return
         gc.freeze()  # full collections would otherwise pause calls to look at all that is imported
-        await listener.set_healthy(True)
+        listener.health.set(True)
         _log.info("serving", extra={**addresses, "shards": basis.sizes.shards})
         while not stop.asked.is_set():
-            await listener.set_healthy(core.working)
+            listener.health.set(core.working)
             access.refresh()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
-        await listener.set_healthy(False)
+        listener.health.set(False)
         _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
         await core.close(save=await _unless(stop.now, core.drain()) and not stop.now.is_set())
     _log.info("stopped")
@@ -130,7 +130,7 @@ async def _open_listeners(
             address,
             sizes.connections,
             replica_secrets,
-            lambda: bool(listener.healthy),
+            lambda: listener.health.healthy,
         )
         addresses["http_address"] = await stack.enter_async_context(
             http_listener.listen(address, app, access.https(), sizes.connections)
@@ -141,6 +141,6 @@ async def _open_listeners(
 
         measured = metrics.ServerMetrics(core.measure, basis.enforcement.enforcer, sizes)
         addresses["metrics_address"] = await stack.enter_async_context(
-            metrics_listener.listen(address, measured.render, lambda: bool(listener.healthy))
+            metrics_listener.listen(address, measured.render, lambda: listener.health.healthy)
         )
     return listener, addresses

@@ -276,6 +276,13 @@ def test_a_web_page_cannot_call_loopback(server):
         assert httpx2.post(url, data={"form": "1"}).status_code == 415
 
 
+def test_a_header_does_not_say_who_calls(server):
+    """The gate would find no such connection, and so no user."""
+    with listening(server.address) as url:
+        forwarded = httpx2.post(url, json={}, headers={"X-Forwarded-For": "127.0.0.1:1"})
+        assert forwarded.status_code == httpx2.post(url, json={}).status_code != 401
+
+
 async def test_stopping_ends_the_sessions():
     with start_server("--max-sessions", "1") as server:
         for _ in range(2):

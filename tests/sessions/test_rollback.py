@@ -1,6 +1,7 @@
 """A cell that kills the interpreter costs only itself."""
 
 import random
+import time
 
 import pytest
 
@@ -125,3 +126,23 @@ def test_without_its_copy_a_session_says_that_its_variables_are_gone(api_session
     response = api_session.run("import os, signal; os.kill(-1, signal.SIGKILL); os.abort()")
     assert (response.rolled_back, response.state_lost) == (False, True)
     assert api_session.value("'kept' in globals()") is False
+
+
+def test_a_checkpoint_that_failed_is_followed_by_ones_that_work(api_session):
+    api_session.run(
+        "import contextlib, os\nheld = []\nwith contextlib.suppress(OSError):\n"
+        "    while True: held.append(os.open('/dev/null', 0))"
+    )
+    time.sleep(0.1)  # in which the checkpoint is tried
+    api_session.run("for each in held: os.close(each)")
+    undo(api_session)
+
+
+@pytest.mark.parametrize("name", [b"VmPTE: 99999999", b"NSpid:"])
+def test_a_process_name_is_not_taken_for_a_figure(api, name):
+    with api.session(limits={"memory_bytes": 128 * MIB}) as session:
+        session.run(f"import ctypes; ctypes.CDLL(None).prctl(15, {name}, 0, 0, 0)")
+        undo(session)
+        session.run("first = b'm' * (70 << 20)")
+        response = session.run("import time; second = b'm' * (90 << 20); time.sleep(5)")
+        assert response.status == pb.STATUS_MEMORY_LIMIT

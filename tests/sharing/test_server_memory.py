@@ -11,6 +11,7 @@ from pathlib import Path
 import grpc
 import psutil
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from executor.v1 import executor_pb2 as pb
 from tests.server.callers import ALICE, BOB, METRICS, TOKENS, scrape
@@ -155,3 +156,20 @@ def test_a_drain_starts_only_calls_that_it_can_see_to_their_end():
         assert refusal(list, long)[0] == "NOT_SERVING"
         running.cancel()
         assert list(short)[-1].done.result == "1"
+
+
+def test_health_checks_with_no_token_keep_nobody_out():
+    flags = ("--max-running", "2", "--max-queued", "2")
+    with start_server(*flags, env=TOKENS) as server, grows_by_at_most(server, 512):
+        watch, answers = health_pb2_grpc.HealthStub(server.api.channel).Watch, []
+        large = [watch(health_pb2.HealthCheckRequest(service="n" * 60 * MIB)) for _ in range(6)]
+        for each in large:
+            with contextlib.suppress(grpc.RpcError):  # as busy
+                assert next(each).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
+        for _ in range(2100):
+            answers.append(watch(health_pb2.HealthCheckRequest()))
+            assert next(answers[-1]).status == health_pb2.HealthCheckResponse.SERVING
+        assert answers[0].code() is grpc.StatusCode.UNAVAILABLE
+        assert server.api.is_healthy() and Api(server.address, ALICE).value("6 * 7") == 42
+        server.process.terminate()
+        assert next(answers[-1]).status == health_pb2.HealthCheckResponse.NOT_SERVING

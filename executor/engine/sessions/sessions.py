@@ -163,8 +163,7 @@ class Sessions:
 
     async def wake(self, session: Session) -> None:
         assert session.entry is not None
-        if self._scheduler.sessions.over_quota(session.tenant):  # so that a retry finds room
-            self._relieve(session.tenant)
+        self._scheduler.counts.make_room(session.tenant)  # for a retry to find
         async with session.storing, self._furnish(session) as filling:
             await filling.load(self.stored().store, session.entry, current_save(session))
             session.lost_sandbox, session.saved_change = False, None

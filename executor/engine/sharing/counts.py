@@ -52,6 +52,8 @@ class Counts(Protocol):
     async def take_turn(self, tenant: str, line: Hashable) -> Release: ...
     def take_turn_anyway(self, tenant: str) -> Release: ...
     async def take_session(self, tenant: str) -> Release: ...
+    def make_room(self, tenant: str) -> None:
+        """Tells of a shortage, if the tenant has its quota of sessions."""
 
 
 class OwnCounts:
@@ -83,8 +85,15 @@ class OwnCounts:
             most = self._quotas.of(tenant).sessions
             raise Refusal(Reason.SERVER_BUSY, f"the tenant has its quota of {most} sessions")
         if sessions.total >= sessions.most and sessions.held:
-            for action in self.on_shortage:
-                action(max(sessions.held, key=sessions.held.__getitem__))
+            self._tell_of_shortage(max(sessions.held, key=sessions.held.__getitem__))
         if not sessions.try_take(tenant):
             raise Refusal(Reason.SERVER_BUSY, f"the server has its {sessions.most} sessions")
         return functools.partial(sessions.give_back, tenant)
+
+    def make_room(self, tenant: str) -> None:
+        if self._sessions.over_quota(tenant):
+            self._tell_of_shortage(tenant)
+
+    def _tell_of_shortage(self, tenant: str) -> None:
+        for action in self.on_shortage:
+            action(tenant)

@@ -56,6 +56,7 @@ def take() -> bool:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             del warnings.filters[0]  # type: ignore[attr-defined]
     except OSError:  # no process, memory or descriptor is left for one
+        channel.send(Checkpointed(0))
         return False
     if seeded:
         generator.setstate(seeded)  # type: ignore[union-attr]

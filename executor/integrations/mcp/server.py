@@ -98,7 +98,10 @@ async def serve_http(
             transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
         )
         guarded = Guard(app, gate=gate, address=address)
-        config = uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=5)
+        # The gate goes by who is really connected, whatever X-Forwarded-For says.
+        config = uvicorn.Config(
+            guarded, log_level="warning", timeout_graceful_shutdown=5, proxy_headers=False
+        )
         # uvicorn raises its signal again as it ends. In a task of its own, the cancellation that
         # follows lands here, and not in the closing of the sessions.
         await asyncio.create_task(uvicorn.Server(config).serve([listener]))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import Descriptor, MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
@@ -44,11 +44,11 @@ class Handlers:
 
     async def _handle(self, rpc: MethodDescriptor, _: object, context: Context) -> bytes | None:
         try:
-            caller = self._enter(context)
-            if (request := await self._read(rpc, context, caller)) is None:
+            caller = self.enter(context)
+            if (request := await self.read(rpc.input_type, context, caller)) is None:
                 raise bad_request("the request", "has no message")
             if rpc.client_streaming:
-                request = Streamed(request, self._rest(rpc, context, caller))
+                request = Streamed(request, self.read_all(rpc.input_type, context, caller))
             if not rpc.server_streaming:
                 response = await self._service.call(rpc.name, request, caller)
                 if len(data := response.SerializeToString()) > _SMALL_BYTES:
@@ -66,7 +66,7 @@ class Handlers:
             await context.abort(*errors.to_grpc(error))
         return None
 
-    def _enter(self, context: Context) -> Caller:
+    def enter(self, context: Context) -> Caller:
         caller = self._connections.authenticate(context)
         if not self._open.try_take(caller.tenant):
             raise Refusal(Reason.SERVER_BUSY, "the server has too many open calls")
@@ -79,19 +79,19 @@ class Handlers:
         seconds = STALL_SECONDS + len(data) / _SLOWEST_BYTES_A_SECOND
         return asyncio.get_running_loop().call_later(seconds, self._connections.cut, caller)
 
-    async def _read(self, rpc: MethodDescriptor, context: Context, caller: Caller) -> Any:
+    async def read(self, kind: Descriptor, context: Context, caller: Caller) -> Any:
         async with self._intake.reading(caller):
             data = await context.read()
         if not isinstance(data, bytes):
             return None
-        check_fields(data, rpc.input_type)
+        check_fields(data, kind)
         try:
-            return GetMessageClass(rpc.input_type).FromString(data)
+            return GetMessageClass(kind).FromString(data)
         except DecodeError:
-            raise bad_request("a message", f"is not a valid {rpc.input_type.name}") from None
+            raise bad_request("a message", f"is not a valid {kind.name}") from None
 
-    async def _rest(
-        self, rpc: MethodDescriptor, context: Context, caller: Caller
+    async def read_all(
+        self, kind: Descriptor, context: Context, caller: Caller
     ) -> AsyncIterator[Any]:
-        while (message := await self._read(rpc, context, caller)) is not None:
+        while (message := await self.read(kind, context, caller)) is not None:
             yield message

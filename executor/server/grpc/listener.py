@@ -4,22 +4,20 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from executor.access.address import Address
-from executor.engine.refusal import Refusal
 from executor.engine.run.job import MOST_MESSAGE_BYTES
 from executor.engine.service import SERVICE, Service
 from executor.sandbox.errors import HostError
-from executor.server import errors, sockets
+from executor.server import sockets
 from executor.server.access import Access
 from executor.server.intake import Intake
 from executor.server.settings import Settings
 
+from . import standard
 from .connections import Connections
 from .handlers import Handlers
 
@@ -40,32 +38,9 @@ _OPTIONS = [
 _REPLICA_OPTIONS = [("grpc.max_connection_age_ms", 20_000)]
 
 
-class _Reflection(reflection.aio.ReflectionServicer):
-    def __init__(self, connections: Connections) -> None:
-        super().__init__([SERVICE.full_name, health.SERVICE_NAME])
-        self._connections = connections
-
-    async def ServerReflectionInfo(self, requests: Any, context: Any) -> Any:
-        try:
-            self._connections.authenticate(context)
-        except Refusal as refusal:
-            await context.abort(*errors.to_grpc(refusal))
-        async for response in super().ServerReflectionInfo(requests, context):  # type: ignore[attr-defined]
-            yield response
-
-
-class Listener:
-    def __init__(self, address: Address, checks: Any) -> None:
-        self.address = address
-        self._checks = checks
-        self.healthy: bool | None = None
-
-    async def set_healthy(self, healthy: bool) -> None:
-        if healthy != self.healthy:
-            self.healthy = healthy
-            answers = health_pb2.HealthCheckResponse
-            for service in ("", SERVICE.full_name):
-                await self._checks.set(service, answers.SERVING if healthy else answers.NOT_SERVING)
+class Listener(NamedTuple):
+    address: Address
+    health: standard.Health
 
 
 @contextlib.asynccontextmanager
@@ -88,17 +63,13 @@ async def listen(
     server = grpc.aio.server(options=options, maximum_concurrent_rpcs=2 * most_calls)
     connections = Connections(access)
     handlers = Handlers(service, connections, intake, most_calls)
-    checks = health.aio.HealthServicer()
+    health = standard.Health(handlers)
     own = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers.by_name())
-    server.add_generic_rpc_handlers([own])
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(connections), server)  # type: ignore[no-untyped-call]
+    server.add_generic_rpc_handlers([own, health.handler(), standard.reflection_handler(handlers)])
     connections.address = _bind(server, settings, access.grpc_credentials())
-    listener = Listener(connections.address, checks)
-    await listener.set_healthy(False)  # gRPC's servicer starts as SERVING
     await server.start()
     try:
-        yield listener
+        yield Listener(connections.address, health)
     finally:
         await server.stop(grace=1)  # for the last answers to go out
 

@@ -47,6 +47,9 @@ class _FrontsCounts:
     async def take_session(self, tenant: str) -> Release:
         return await self._hold(self._link.open("session", tenant))
 
+    def make_room(self, tenant: str) -> None:
+        self._link.tell("make_room", tenant)
+
     async def _hold(self, talk: Talk) -> Release:
         try:
             self.contended = await talk.receive()

@@ -126,6 +126,9 @@ class Shard:
         talk.until_closed.callback(await self._counts.take_session(tenant))
         return self._counts.contended
 
+    async def make_room(self, _: Talk, tenant: str) -> None:
+        self._counts.make_room(tenant)
+
     async def report(self, _: Talk, usage: Usage, makes_sandboxes: bool) -> Usage:
         self.usage, self._makes_sandboxes, self._heard_at = usage, makes_sandboxes, time.monotonic()
         return self._others(self)
@@ -137,5 +140,5 @@ class Shard:
             raise HostError("A shard ended as it started. The log above may say why.") from None
 
     def _new_link(self) -> Link:
-        questions = ("turn", "turn_anyway", "session", "report")
+        questions = ("turn", "turn_anyway", "session", "make_room", "report")
         return Link({name: getattr(self, name) for name in questions}, is_front=True)
