@@ -6,9 +6,9 @@ import stat
 import psutil
 import pytest
 
-from executor import Client, SandboxLostError, SessionNotFoundError, Started
+from executor import Client, SandboxLostError, SessionNotFoundError, Started, StoreFullError
 from tests.keeping.stores import record, serving, stored_files, value
-from tests.support import failed_start, start_server, wait_until
+from tests.support import failed_start, start_server, wait_until, with_tmpfs_at
 
 SOON = ("--save-after", 0.2)
 # Changes a variable once the session has been pickled, which happens in a fork.
@@ -120,6 +120,22 @@ def test_a_broken_store_costs_a_live_session_nothing(tmp_path):
         shutil.rmtree(tmp_path / "v1")  # so that the last save will not do
         session.pause()
         assert value(session, "x") == 1
+
+
+def test_a_full_disk_costs_neither_the_session_nor_earlier_saves(tmp_path):
+    small = [str(each).replace("mode=777", "size=8m") for each in with_tmpfs_at(tmp_path)]
+    with (
+        start_server("--store", tmp_path, prefix=small) as server,
+        Client(server.address) as client,
+    ):
+        session = client.session()
+        session.run("x = 1")
+        snapshot = session.snapshot()
+        session.upload(bytes(12 << 20), "large")
+        for call in (session.snapshot, session.pause):
+            with pytest.raises(StoreFullError):
+                call()
+        assert value(session, "x") == value(client.session(snapshot=snapshot.id), "x") == 1
 
 
 def test_a_call_does_not_wait_for_a_save(tmp_path):

@@ -133,3 +133,17 @@ def test_a_store_that_hangs_or_is_gone_holds_up_no_call(bucket):
         with pytest.raises(ExecutorError) as caught:
             session.snapshot()
         assert (caught.value.reason, value(session, "n")) == ("STORE_UNAVAILABLE", 3)
+
+
+@pytest.mark.parametrize(
+    ("store", "env"), [("s3://no/such", {}), (s3.BUCKET, {"AWS_SECRET_ACCESS_KEY": "wrong"})]
+)
+def test_a_mistake_in_the_settings_is_logged_and_not_told_to_callers(bucket, store, env):
+    with (
+        start_with_store(store, env=s3.environment(bucket) | env) as server,
+        Client(server.address, retry_for=0) as client,
+        client.session() as session,
+    ):
+        with pytest.raises(ExecutorError, match=r"^the store does not answer$"):
+            session.snapshot()
+        assert bucket in server.logged("the store has failed")[-1]["cause"]

@@ -297,7 +297,7 @@ class Keeping:
 
     async def _sweep(self) -> None:
         while True:
-            with contextlib.suppress(Refusal, FileNotFoundError):  # the store has logged it
+            with contextlib.suppress(Refusal):  # the store has logged it
                 for entry in list(self._unremoved.values()):
                     if entry.folder not in self._under_way:
                         await self._remove(entry, asyncio.Lock())

@@ -33,7 +33,7 @@ class Listed(NamedTuple):
 
 
 class Objects:
-    """What fails raises STORE_UNAVAILABLE or STORE_FULL, and what is missing FileNotFoundError."""
+    """What fails raises STORE_UNAVAILABLE or STORE_FULL."""
 
     def __init__(self, place: str) -> None:
         self.folder = None if "://" in place else Path(place).absolute() / _LAYOUT
@@ -81,10 +81,13 @@ class Objects:
             await self._make_durable(path)
 
     async def read(self, path: str, size: int) -> AsyncIterator[bytes]:
-        """In ranges, since one long request would time out behind a slow reader."""
+        """In ranges, since one long request would time out behind a slow reader.
+
+        Raises FileNotFoundError if it is not there.
+        """
         for start in range(0, size, _READ_BYTES):
             end = min(start + _READ_BYTES, size)
-            with _failures():
+            with _failures(but=FileNotFoundError):
                 chunk = await _soon(
                     obstore.get_range_async(self._store, path, start=start, end=end)
                 )
@@ -102,7 +105,7 @@ class Objects:
         return found
 
     async def delete(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _failures():
+        with contextlib.suppress(FileNotFoundError), _failures(but=FileNotFoundError):
             await _soon(obstore.delete_async(self._store, path))
 
     async def remove_leavings(self, pattern: str, older_than: float = 0) -> None:
@@ -129,7 +132,8 @@ class Objects:
     async def _make_durable(self, path: str) -> None:
         """Or a power cut could take the new save after the old one has been removed."""
         if self.folder:
-            await asyncio.to_thread(_sync, self.folder / path, (self.folder / path).parent)
+            with contextlib.suppress(FileNotFoundError):  # a later record has replaced it
+                await asyncio.to_thread(_sync, self.folder / path, (self.folder / path).parent)
 
 
 def _sync(*paths: Path) -> None:
@@ -150,11 +154,11 @@ def _cause(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _failures() -> Iterator[None]:
+def _failures(but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     """The cause may name the bucket, so it goes to the log and not to the caller."""
     try:
         yield
-    except FileNotFoundError:
+    except but:
         raise
     except (OSError, BaseError) as error:
         _log.warning("the store has failed", extra={"cause": _cause(error)})
