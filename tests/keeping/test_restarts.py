@@ -24,6 +24,15 @@ def wait():
     x.append(1)
     open('done', 'w')
 """
+WAITS_FOR_A_FILE = """
+import os
+class Waits:
+    def __reduce__(self):
+        open('saving', 'w')
+        while not os.path.exists('go'): os.sched_yield()
+        return int, ()
+waits = Waits()
+"""
 
 
 def is_paused(store, session):
@@ -53,6 +62,18 @@ def test_sigterm_loses_nothing_with_default_settings(tmp_path):
         assert value(client.attach(running.id), "x") == 2
         with pytest.raises(SessionNotFoundError):
             client.attach(closed.id)
+
+
+def test_an_upload_during_the_last_save_is_kept(tmp_path):
+    with serving(tmp_path, "--shutdown-grace", 0, "--drain-sessions") as (server, client):
+        session = client.session()
+        session.run(WAITS_FOR_A_FILE)
+        server.process.terminate()
+        wait_until(session.list_files)
+        session.upload(b"late", "go")
+        assert server.process.wait(60) == 0
+    with serving(tmp_path) as (_, client):
+        assert client.attach(session.id).download("go") == b"late"
 
 
 def test_after_a_kill_a_session_says_from_when_it_is(tmp_path):
@@ -140,13 +161,11 @@ def test_a_full_disk_costs_neither_the_session_nor_earlier_saves(tmp_path):
 
 def test_a_call_does_not_wait_for_a_save(tmp_path):
     with serving(tmp_path, *SOON) as (_, client), client.session() as session:
-        session.run(
-            "class A:\n  def __reduce__(s):\n    open('saving', 'w')\n    while 1: pass\na = A()"
-        )
+        session.run(WAITS_FOR_A_FILE)
         wait_until(session.list_files)
         assert value(session, "import os; len(os.listdir())") == 1
         assert not record(tmp_path, session.id)
-        session.run("del a")
+        session.run("del waits")
         assert (
             wait_until(lambda: record(tmp_path, session.id))["save"]["contents"]["not_carried"]
             == []

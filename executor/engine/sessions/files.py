@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from executor.api.paths import as_typed
 from executor.api.reasons import Reason
-from executor.engine.refusal import Refusal, bad_request, no_session, quoted
+from executor.engine.refusal import Refusal, bad_request, quoted
 from executor.engine.report.changes import checksum, is_large, off_loop_if
 from executor.engine.report.response import describe
 from executor.engine.run import writing
@@ -59,8 +59,8 @@ async def upload(
         with session.making("cannot write the file"):
             check_room(size := max(size, 0))
             saved = await _write(live.sandbox, _orders(path, first, rest, on_chunk))
-        if not session.goes_on:
-            raise no_session()
+        if not session.goes_on or session.live is not live:
+            raise session.gone()
         writing.check(saved, "path", [path])
         await off_loop_if(size > 1 << 20, lambda: live.changes.expect([path]))
     return describe(path, size, first.executable)
@@ -122,7 +122,7 @@ async def list_page(session: Session, token: str) -> pb.ListFilesResponse:
 
 def _check_room(sandbox: Sandbox, size: int) -> None:
     if sandbox.closed:
-        raise no_session()
+        raise SandboxError("the sandbox has ended")
     disk = sandbox.allowance.disk_bytes - sandbox.workspace.usage()[0]
     memory = sandbox.allowance.memory_bytes - sandbox.meter.memory_bytes() - _WRITER_BYTES
     if size > min(disk, memory):

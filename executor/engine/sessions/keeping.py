@@ -159,7 +159,9 @@ class Keeping:
         """Frees its sandbox and lets any server take it, unless it has been used meanwhile."""
         if session.live and not await self._last_save_will_do(session):
             await self.save(session, files_will_do=whatever_happens or self.leaving)
-        used = session.busy or (session.live and session.saved_change != session.changed_at)
+        while whatever_happens and session.live and not _is_unchanged(session):  # by an upload
+            await self.save(session, files_will_do=True)
+        used = session.busy or (session.live and not _is_unchanged(session))
         if session.ended or (used and not whatever_happens):
             return
         assert session.entry is not None

@@ -146,7 +146,7 @@ class Session:
             if self.live is None and self.goes_on:
                 await self._wake()
             if self.live is None or not self.goes_on:
-                raise self._gone()
+                raise self.gone()
             self.live.sandbox.unthrottle()
             yield self.live
         finally:
@@ -160,7 +160,7 @@ class Session:
         """The interpreter, alive and to oneself."""
         async with self._turn:
             if not self.goes_on:
-                raise self._gone()
+                raise self.gone()
             live.sandbox.unthrottle()
             if not live.sandbox.interpreter.alive:
                 with self.making("cannot replace the interpreter"):
@@ -243,11 +243,12 @@ class Session:
             yield
         except (SandboxError, OSError) as error:
             if not self.goes_on:
-                raise self._gone() from None
+                raise self.gone() from None
             raise Refusal(Reason.SERVER_BUSY, f"{problem}: {error}") from None
 
-    def _gone(self) -> Refusal:
-        if self.moved:
+    def gone(self) -> Refusal:
+        """For a call that finds it, or its sandbox, ended."""
+        if self.moved or self.goes_on:  # the latter has lost only its sandbox
             return Refusal(Reason.SESSION_MOVED, "the session has just moved to the store")
         return no_session()
 

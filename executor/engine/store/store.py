@@ -105,16 +105,20 @@ class Store:
             newest = _newest(present).get(entry.folder)
             if created and newest and newest.path == path:
                 break
+            found = None
             with contextlib.suppress(FileNotFoundError):
-                # An attempt of our own may have landed although it seemed to fail.
-                if newest and (found := await self._read(newest)) == record:
-                    path = newest.path
-                    break
-                if newest and writer and found.holder == writer:
-                    entry.number = _number(newest.path)
-                    continue
+                found = await self._read(newest) if newest else None
+            # An attempt of our own may have landed although it seemed to fail.
+            if newest and found == record:
+                path = newest.path
+                break
+            if newest and found and writer and found.holder == writer:
+                entry.number = _number(newest.path)
+                continue
             if created and not record.holder:  # and another has taken the session up already
                 return
+            if found is None:  # which must not end a live session
+                raise Refusal(Reason.STORE_UNAVAILABLE, "the store has lost what was written")
             raise Overtaken
         entry.number, entry.record = _number(path), record
         self._used[_account(entry.folder)] += _LEAST_OBJECT_BYTES
