@@ -82,7 +82,7 @@ def test_one_connection_reaches_every_shard_with_every_kind_of_call(sharded, ali
     with Client(sharded.address, token=ALICE) as client:
         for _ in range(SHARDS):
             assert client.run("double(x=21)", tools={"double": lambda x: 2 * x}).result == "42"
-        assert client.grade("print(input())", [Case("1", "1")]).verdict == "accepted"
+        assert client.grade("print(input())", [Case(stdin="1", expected="1")]).verdict == "accepted"
 
 
 def test_turns_and_the_queue_are_counted_once(sharded, alice, stack):

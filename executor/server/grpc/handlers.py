@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
@@ -79,7 +79,7 @@ class Handlers:
         seconds = STALL_SECONDS + len(data) / _SLOWEST_BYTES_A_SECOND
         return asyncio.get_running_loop().call_later(seconds, self._connections.cut, caller)
 
-    async def read(self, kind: Descriptor, context: Context, caller: Caller) -> Any:
+    async def read(self, kind: Any, context: Context, caller: Caller) -> Any:
         async with self._intake.reading(caller):
             data = await context.read()
         if not isinstance(data, bytes):
@@ -91,7 +91,7 @@ class Handlers:
             raise bad_request("a message", f"is not a valid {kind.name}") from None
 
     async def read_all(
-        self, kind: Descriptor, context: Context, caller: Caller
+        self, kind: Any, context: Context, caller: Caller
     ) -> AsyncIterator[Any]:
         while (message := await self.read(kind, context, caller)) is not None:
             yield message
