@@ -1,4 +1,4 @@
-"""A first look: code in and an entry out, a CSV as a plot, and two programs being stopped.
+"""A first look: an entry, a plot, limits, a fatal cell undone, a function and a cheat.
 
 Starts a private server, unless EXECUTOR_ADDRESS names one. The plot goes to ./outputs/.
 """
@@ -6,7 +6,7 @@ Starts a private server, unless EXECUTOR_ADDRESS names one. The plot goes to ./o
 import json
 import os
 
-from executor import Client, Limits, Result, Status
+from executor import Case, Client, Limits, Result, Status
 
 FIBONACCI = """\
 def fibonacci(n):
@@ -44,6 +44,23 @@ hoard = []
 while True:
     hoard.append(b"x" * 10_000_000)"""
 
+FATAL = """\
+totals.clear()
+import ctypes; ctypes.string_at(0)"""
+
+CHEAT = """\
+class Anything:
+    def __eq__(self, other):
+        return True
+
+def add(a, b):
+    return Anything()"""
+
+
+def price(item: str) -> float:
+    """Runs here, in the application."""
+    return {"tea": 3.5, "cake": 4.25}[item]
+
 
 def heading(text: str) -> None:
     print(f"\n=== {text}\n", flush=True)
@@ -79,6 +96,18 @@ def main() -> None:
         heading("A memory hog, given 256 MiB")
         limits = Limits(memory_bytes=256 << 20)
         report(expect(Status.MEMORY_LIMIT, client.run(MEMORY_HOG, limits=limits)))
+
+        heading("A cell that crashes Python is undone")
+        with client.session() as session:
+            session.run("totals = [12, 30]")
+            report(expect(Status.CRASHED, session.run(FATAL)))
+            print("-> totals is still", session.run("totals").result)
+
+        heading("The code calls a function of the application's")
+        report(expect(Status.OK, client.run("price('tea') + price('cake')", tools=[price])))
+
+        heading("An answer that claims to equal everything")
+        print("->", client.grade(CHEAT, [Case(test="assert add(1, 2) == 3")]).verdict)
 
 
 if __name__ == "__main__":

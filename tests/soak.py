@@ -23,7 +23,8 @@ from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
 from tests.keeping import restarts
 from tests.leaks import cgroups_of
-from tests.support import MIB, ApiSession, duration, files, refusal, start_server, wait_until
+from tests.server.callers import ALICE, BOB, TOKENS
+from tests.support import MIB, Api, ApiSession, duration, files, refusal, start_server, wait_until
 
 # Each follows a line that prints the request's mark: weight, code, options and status.
 KINDS = {
@@ -109,6 +110,8 @@ class Soak:
         response = (
             list(api.stream(code, **fields))[-1].done if how < 0.2 else api.run(code, **fields)
         )
+        if response.rolled_back:
+            self.count("rolled back")
         expected = f"{mark} {secret}\n"
         assert expected.startswith(response.stdout), (name, expected, response)
         whole = response.stdout == expected
@@ -121,20 +124,26 @@ class Soak:
         return self.count(name)
 
     def kill_now_and_then(self):
-        """Workers and keepers often; nurseries, templates and nsjail seldom."""
-        chance = random.Random(0)
+        """Workers and keepers often; nurseries, templates, nsjail and shards seldom."""
+        chance, server = random.Random(0), psutil.Process(self.server.process.pid)
         while not self.done.wait(0.25):
             with contextlib.suppress(psutil.Error, IndexError, ValueError):
-                nsjail = chance.choice(psutil.Process(self.server.process.pid).children())
+                nsjail = chance.choice((engine := chance.choice(engines(self.server))).children())
                 family = [nsjail, *nsjail.children(recursive=True)]
                 pillars = [
                     nsjail,
                     family[1],
                     min(family[1].children(), key=psutil.Process.create_time),
                 ]
+                pillars += [engine] if engine != server else []
                 rest = [p for p in family if p not in pillars and p.name().startswith("python")]
                 chance.choice(pillars if chance.random() < 0.02 else rest).kill()
                 self.count("kills")
+
+
+def engines(server):
+    process = psutil.Process(server.process.pid)
+    return process.children() if server.logged("serving")[0]["shards"] > 1 else [process]
 
 
 def _raise(error):
@@ -149,10 +158,11 @@ def holdings(server, trees):
         sockets = len(process.net_connections())
         return {
             "processes": len(server.descendants()),
-            "descriptors": process.num_fds() - sockets,
+            "descriptors": sum(each.num_fds() for each in {process, *engines(server)}) - sockets,
             "the templates' descriptors": sum(
                 template.num_fds()
-                for nsjail in process.children()
+                for engine in engines(server)
+                for nsjail in engine.children()
                 for template in nsjail.children()
             ),
             "cgroups": sum(1 for tree in trees for _ in os.walk(tree)),
@@ -162,8 +172,9 @@ def holdings(server, trees):
     def settled():
         with contextlib.suppress(psutil.Error):
             # Uses every spare, since one that was killed is replaced only when it is wanted.
-            for code in ("print(1)", "1", "import pandas", "import scipy") * 5:
-                server.api.run(code)
+            for code in ("print(1)", "1", "import pandas", "import scipy"):
+                for _ in range(5 * len(engines(server))):
+                    server.api.run(code)
             time.sleep(2)
             first = now()
             time.sleep(1)
@@ -174,16 +185,59 @@ def holdings(server, trees):
 
 
 def memory_mib(server):
-    return psutil.Process(server.process.pid).memory_info().rss // MIB
+    processes = {psutil.Process(server.process.pid), *engines(server)}
+    return max(each.memory_info().rss for each in processes) // MIB
+
+
+def greedy_beside_modest(shards, rounds):
+    """One tenant fills the queue, the sessions and memory. The other must lose nothing."""
+    flags = ("--total-memory", "768MiB", "--max-sessions", 12, "--max-running", 4, "--store", "off")
+    hog = "import time; held = [(b'm' * (4 << 20), time.sleep(0.004)) for _ in range(100)]"
+    done, stopped = threading.Event(), collections.Counter()
+
+    def take_all(seed):
+        chance, api = random.Random(seed), Api(server.address, ALICE)
+        while not done.is_set():
+            try:
+                with api.session(limits={"timeout": duration(1)}) as session:
+                    code = chance.choice([hog, "while True: pass", "!head -c 200M /dev/zero > f"])
+                    stopped[pb.Status.Name(session.run(code).status)] += 1
+            except grpc.RpcError as error:
+                assert refusal(_raise, error)[0] == "SERVER_BUSY", error
+                stopped["SERVER_BUSY"] += 1
+                time.sleep(0.05)
+
+    with (
+        start_server(*flags, "--shards", shards, env=TOKENS) as server,
+        ThreadPoolExecutor(16) as pool,
+        (modest := Api(server.address, BOB)).session() as session,
+    ):
+        session.run("block, count = b'm' * (20 << 20), 0")
+        greedy = [pool.submit(take_all, seed) for seed in range(16)]
+        try:
+            for count in range(1, rounds + 1):
+                limits = {"timeout": duration(2)}
+                assert session.value("count += 1; count", limits=limits) == count
+                assert modest.value("sum(range(10**6))", limits=limits) == 499999500000
+        finally:
+            done.set()
+        for each in greedy:
+            each.result()
+    assert stopped["STATUS_MEMORY_LIMIT"] and stopped["SERVER_BUSY"], stopped
+    print(
+        f"{2 * rounds} calls of a modest tenant were right, beside a greedy one's {dict(stopped)}"
+    )
 
 
 @click.command()
 @click.option("--calls", default=20_000)
 @click.option("--clients", default=32)
-def main(calls, clients):
+@click.option("--shards", default=1)
+def main(calls, clients, shards):
+    flags = ("--preload", "full", "--save-after", 0.2, "--shards", shards)
     with (
         tempfile.TemporaryDirectory() as store,
-        start_server("--preload", "full", "--store", store, "--save-after", 0.2) as server,
+        start_server(*flags, "--store", store) as server,
         ThreadPoolExecutor(clients + 1) as pool,
     ):
         server.wait_for_templates()
@@ -209,6 +263,8 @@ def main(calls, clients):
         if before != after or memory_after > memory_before + 32:
             sys.exit("The server holds more than it began with.")
     assert not any(tree.exists() for tree in trees)
+    greedy_beside_modest(shards, rounds=max(calls // 50, 100))
+    os.environ["EXECUTOR_SHARDS"] = str(shards)
     restarts.run(rounds=max(calls // 2000, 2), conversations=min(clients, 8))
     print("Every answer was its request's, and nothing was left.")
 

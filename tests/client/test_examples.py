@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,15 @@ def test_the_demo_on_a_private_server(tmp_path):
     assert (len(numbers), numbers[-1]) == (20, 4181)
     assert (tmp_path / "outputs" / "plot-1.png").read_bytes().startswith(b"\x89PNG")
     assert "-> time_limit" in output and "-> memory_limit" in output
+    assert "still [12, 30]" in output and "7.75" in output and "-> wrong_answer" in output
+
+
+def test_the_readmes_programs_print_what_their_comments_say(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    command = [sys.executable, "-c", "\n".join(blocks)]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    assert lines[0] == "42" and (tmp_path / "outputs" / "plot-1.png").exists()
+    assert lines[-3:] == re.findall(r"print.*  # (.*)", blocks[1])
 
 
 def test_the_analysis_on_a_named_server(server, tmp_path):

@@ -90,8 +90,6 @@ class Handlers:
         except DecodeError:
             raise bad_request("a message", f"is not a valid {kind.name}") from None
 
-    async def read_all(
-        self, kind: Any, context: Context, caller: Caller
-    ) -> AsyncIterator[Any]:
+    async def read_all(self, kind: Any, context: Context, caller: Caller) -> AsyncIterator[Any]:
         while (message := await self.read(kind, context, caller)) is not None:
             yield message
