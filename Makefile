@@ -38,7 +38,7 @@ test-full: test test-marked ## Run both
 soak: $(VENV)/has-test ## Send 20,000 mixed calls while killing processes, and look for leaks
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: $(VENV)/has-test ## Measure beside a new nsjail for each call, and beside Jupyter
+bench: $(VENV)/has-dev ## Measure beside a new nsjail for each call, and beside Jupyter
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/has-dev $(STUB_TOOLS)/ready ## Check style, types, imports, the proto and generated files

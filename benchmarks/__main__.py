@@ -9,9 +9,11 @@ from executor import Client
 from tests.support import start_server
 
 from . import chart, keeping, suites
+from .interfaces import interfaces
+from .shards import shards
 from .timing import Row
 
-SUITES = suites.ALL | {"forks": keeping.forks}
+SUITES = suites.ALL | {"forks": keeping.forks, "shards": shards, "interfaces": interfaces}
 
 
 def _line(row: Row) -> str:
@@ -32,7 +34,8 @@ def _line(row: Row) -> str:
 def main(names: tuple[str, ...], as_json: bool, chart_path: str | None) -> None:
     """Measures a server with default settings, through gRPC on loopback."""
     rows = []
-    with start_server("--preload", "full") as server, Client(server.address) as client:
+    flags = "--preload", "full", "--http-listen", "127.0.0.1:0"
+    with start_server(*flags) as server, Client(server.address) as client:
         server.wait_for_templates()
         machine = {
             "cores": len(os.sched_getaffinity(0)),

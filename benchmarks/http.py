@@ -1,27 +1,19 @@
 """HTTP beside gRPC, and the server's memory under a file of 1 GiB: `python -m benchmarks.http`."""
 
 import http.client
-import json
 import statistics
 import threading
 import time
-from typing import Any
 
 import psutil
 
 from executor import Client
 from tests.support import MIB, start_server
 
+from .interfaces import post
 from .timing import in_turns
 
 _FILE_MIB = 1024
-
-
-def _post(connection: http.client.HTTPConnection, path: str, **fields: Any) -> Any:
-    connection.request("POST", path, json.dumps(fields), {"Content-Type": "application/json"})
-    reply = connection.getresponse()
-    assert reply.status == 200, reply.read()
-    return json.load(reply)
 
 
 def _calls(connection: http.client.HTTPConnection, client: Client) -> None:
@@ -31,7 +23,7 @@ def _calls(connection: http.client.HTTPConnection, client: Client) -> None:
             ("print(1) in a session", {"sessionId": session.id}, session.run),
         ):
             times = in_turns(
-                lambda f=fields: _post(connection, "/v1/execute", code="print(1)", **f),
+                lambda f=fields: post(connection, "/v1/execute", code="print(1)", **f),
                 lambda run=run: run("print(1)"),
                 rounds=200,
             )
@@ -41,7 +33,7 @@ def _calls(connection: http.client.HTTPConnection, client: Client) -> None:
 
 def _file(connection: http.client.HTTPConnection, server: psutil.Process) -> None:
     limits = {"memoryBytes": 3 * _FILE_MIB * MIB}
-    session = f"/v1/sessions/{_post(connection, '/v1/sessions', limits=limits)['session']['id']}"
+    session = f"/v1/sessions/{post(connection, '/v1/sessions', limits=limits)['session']['id']}"
     chunk = bytes(MIB)
     for method, body in (("PUT", (chunk for _ in range(_FILE_MIB))), ("GET", None)):
         sizes, done = [server.memory_info().rss], threading.Event()

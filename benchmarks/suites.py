@@ -58,8 +58,8 @@ def sustained(server: Server, client: Client) -> Iterator[Row]:
     clients = max(4, 2 * len(os.sched_getaffinity(0)))
     with peers.new_nsjail() as nsjail:
         for name, work, target in (
-            ("print(1)", workloads.PRINT, 2.5),
-            ("pandas", workloads.PANDAS, 18),
+            ("print(1)", workloads.PRINT, 3),
+            ("pandas", workloads.PANDAS, 20),
         ):
             sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
             rounds = [[timing.calls_a_second(side, clients, 4) for side in sides] for _ in range(3)]
@@ -93,6 +93,13 @@ def sessions(server: Server, client: Client) -> Iterator[Row]:
         sides = [functools.partial(_run, each, workloads.PRINT.code) for each in (client, empty)]
         samples = timing.in_turns(*sides, 200)
         yield timing.compare("print(1), 1,000 idle sessions", "none", *samples, 1.25, at_most=True)
+        samples = timing.in_turns(*(functools.partial(_visit, c) for c in (client, empty)), 100)
+        yield timing.compare("a new session, among 1,000", "none", *samples, 1.25, at_most=True)
+
+
+def _visit(client: Client) -> None:
+    with client.session() as session:
+        _run(session, "1")
 
 
 def neighbour(server: Server, client: Client) -> Iterator[Row]:
@@ -120,6 +127,9 @@ def scaling(server: Server, client: Client) -> Iterator[Row]:
         "100 kB of code": lambda n: _run(client, "x = [1, 2, 3] * 100\n" * 5000 * n),
         "1 MB of output": lambda n: _run(
             client, f"for _ in range({10_000 * n}): print('x' * 99)", limits=roomy
+        ),
+        "2,000 variables": lambda n: _run(
+            client, "1", env={f"V{number}": "x" for number in range(2000 * n)}
         ),
         "a 30 MiB file": transfer,
         "500 files": lambda n: _run(
@@ -157,7 +167,8 @@ def _reclaimable_slab() -> int:
 
 @contextlib.contextmanager
 def _another_server() -> Iterator[Client]:
-    with start_server() as other, Client(other.address) as client:
+    with start_server("--preload", "full") as other, Client(other.address) as client:
+        other.wait_for_templates()
         yield client
 
 

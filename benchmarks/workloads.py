@@ -12,11 +12,11 @@ class Workload:
     ending: str = ""
 
 
-PRINT = Workload("print(1)", 8, 300)
-PANDAS = Workload("import pandas as pd\nprint(pd.DataFrame({'x': range(1000)}).describe())", 30, 30)
+PRINT = Workload("print(1)", 10, 300)
+PANDAS = Workload("import pandas as pd\nprint(pd.DataFrame({'x': range(1000)}).describe())", 50, 30)
 PLOT = Workload(
     "import matplotlib.pyplot as plt\nplt.plot([3, 1, 4]);",
-    6,
+    7,
     20,
     "\nimport io; plt.savefig(io.BytesIO(), format='png')",
 )
@@ -34,11 +34,11 @@ ONE_AT_A_TIME = {
     "scikit-learn": Workload(
         "from sklearn.linear_model import LinearRegression\n"
         "print(LinearRegression().fit([[0], [1]], [1, 3]).coef_)",
-        5,
+        100,
         7,
     ),
     "sympy": Workload(
-        "import sympy\nx = sympy.Symbol('x')\nprint(sympy.diff(x * sympy.sin(x)))", 5, 7
+        "import sympy\nx = sympy.Symbol('x')\nprint(sympy.diff(x * sympy.sin(x)))", 50, 7
     ),
 }
 NOISE = "import os\nwhile True: os.write(1, b'x' * 65536)"

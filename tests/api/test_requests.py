@@ -64,3 +64,11 @@ def test_files_that_cannot_all_be_written_change_nothing(api_session):
 def test_files_that_do_not_fit(api):
     given = [{"path": "a", "content": bytes(2 * MIB)}]
     assert refusal(api.run, "1", files=given, limits={"disk_bytes": MIB})[0] == "WORKSPACE_FULL"
+
+
+def test_thousands_of_variables_reach_python_and_its_children_for_one_call(api_session):
+    env = {f"V{number}": f"é{number}" for number in range(3000)} | {"TZ": "Asia/Tokyo"}
+    code = "import os, time; os.environ['OWN'] = 'o'; os.getenv('V7'), time.tzname[0]"
+    child = "os.popen('echo $V2999$OWN').read()"
+    assert api_session.value(f"{code}, {child}", env=env) == ("é7", "JST", "é2999o\n")
+    assert api_session.value(f"{code}, {child}") == (None, "UTC", "o\n")

@@ -26,7 +26,9 @@ def test_the_demo_on_a_private_server(tmp_path):
 
 
 def test_the_readmes_programs_print_what_their_comments_say(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL
+    )
     command = [sys.executable, "-c", "\n".join(blocks)]
     lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
     assert lines[0] == "42" and (tmp_path / "outputs" / "plot-1.png").exists()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import itertools
 import os
 import resource
 import sys
@@ -20,6 +21,8 @@ _CODECS = {
     name: (getattr(sys, name).encoding, getattr(sys, name).errors) for name in ("stdout", "stderr")
 }
 _buffered: dict[str, io.TextIOWrapper] = {}  # for a script
+_MANY, _ACTED_ON = 500, ("TZ", "https_proxy", "PYTHONPATH", "OMP_NUM_THREADS")
+_entries: dict[bytes, Any] = {}  # of the environment: C code may keep a pointer to one for ever
 
 
 def prepare() -> None:
@@ -67,6 +70,8 @@ def apply(encoded: str) -> dict[str, str | None]:
 
 def update(variables: dict[str, str | None]) -> None:
     """Sets or removes variables, and does for this interpreter what a new one would at start."""
+    if len(variables) > _MANY:
+        _change_at_once({name: value for name, value in variables.items() if name not in _ACTED_ON})
     for name, value in variables.items():
         earlier = os.environ.get(name)
         if value == earlier:
@@ -84,6 +89,23 @@ def update(variables: dict[str, str | None]) -> None:
             sys.path[1:1] = _folders(value)
         elif name == "OMP_NUM_THREADS" and value and value.isdecimal():
             _resize_thread_pools(int(value))
+
+
+def _change_at_once(variables: dict[str, str | None]) -> None:
+    """libc searches the whole environment for each change, so it is given a new one."""
+    pointer = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    present = itertools.takewhile(bool, map(pointer.__getitem__, itertools.count()))
+    entries = {entry.partition(b"=")[0]: entry for entry in present}
+    known: dict[bytes, bytes] = vars(os.environ)["_data"]
+    for name, value in variables.items():
+        entries.pop(key := os.fsencode(name), None)
+        known.pop(key, None)
+        if value is not None:
+            known[key] = os.fsencode(value)
+            entries[key] = key + b"=" + known[key]
+    kept = [_entries.setdefault(entry, entry) for entry in entries.values()]
+    _entries[b""] = table = (ctypes.c_char_p * (len(kept) + 1))(*kept)
+    ctypes.c_void_p.from_address(ctypes.addressof(pointer)).value = ctypes.addressof(table)
 
 
 def open_stdin() -> None:
