@@ -128,6 +128,20 @@ def test_arguments_are_checked_before_the_function_runs(session):
     assert seen == [("ours", Order("Oslo", datetime.date(2024, 2, 29)), (1, 2), "b", {"why": "x"})]
 
 
+def test_a_bound_value_stays_bound_however_it_is_wrapped():
+    def query(text, user, **_):
+        return user
+
+    bound = functools.partial(query, user="alice")
+    cached = functools.lru_cache(bound)
+    dressed = functools.wraps(query)(functools.partial(query, user="alice"))
+    for call in (cached, functools.partial(cached, other=1), functools.lru_cache(dressed)):
+        bind = function.Function("query", call).bind
+        assert bind('{"text": ""}')() == "alice"
+        with pytest.raises(TypeError, match="no argument 'user'"):
+            bind('{"text": "", "user": "bob"}')
+
+
 class Declined(Exception):
     pass
 

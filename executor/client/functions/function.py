@@ -29,7 +29,7 @@ class Function:
         )
         self.description = inspect.getdoc(inner) or ""
         # What the application has bound, the code must not replace.
-        self._bound = set(call.keywords) if isinstance(call, functools.partial) else set()
+        self._bound = _bound_names(call)
         try:
             signature = inspect.signature(call, eval_str=True)
             free = [each for each in signature.parameters.values() if each.name not in self._bound]
@@ -145,6 +145,19 @@ def raised(call: pb.ToolCall, error: BaseException) -> pb.AnswerToolCallRequest:
 
 def _unwrapped(call: Callable[..., Any]) -> Callable[..., Any]:
     return call.func if isinstance(call, functools.partial) else call
+
+
+def _bound_names(call: object) -> set[str]:
+    """Of every partial in it, however that has been wrapped."""
+    names: set[str] = set()
+    layers = [call]
+    for layer in layers:
+        inner = [getattr(layer, name, None) for name in ("__wrapped__", "__func__")]
+        if isinstance(layer, functools.partial):
+            names.update(layer.keywords)
+            inner.append(layer.func)
+        layers += [each for each in inner if each is not None and id(each) not in map(id, layers)]
+    return names
 
 
 def _check_for(annotation: Any) -> Callable[[object], object]:
