@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import sys
 import time
 from collections.abc import AsyncIterator, Hashable
 
@@ -25,6 +26,8 @@ _RESPONSE_BYTES = 304 << 20
 _RESPONSE_COPIES = 3  # as a message, serialized, and in the transport
 # A new sandbox waits this long for running ones to free memory.
 _MEMORY_SECONDS = 30
+# Of one tenant's calls that wait with no turn. They may all start to compute at one moment.
+_MOST_LENT = 500
 
 
 class Scheduler:
@@ -34,6 +37,7 @@ class Scheduler:
         self._host, self.counts, self._queue = host, counts, Queue(admitted)
         self.quotas = Quotas()
         self.running = 0  # turns
+        self.lent = Shares(sys.maxsize, lambda _: _MOST_LENT)
         self.request_bytes = self._queue.bytes
         self.response_bytes = Shares(_RESPONSE_BYTES, large=LARGE_BYTES)
         self.patrol = Patrol(
@@ -140,13 +144,14 @@ class Ticket:
 
     def lend_turn(self) -> None:
         """While the code only waits."""
-        if self._turns and not self._lent:
+        if self._turns and not self._lent and self._scheduler.lent.try_take(self._tenant):
             self._lent = True
             self._give_turn_back()
 
     def take_turn_back(self) -> None:
         if self._lent:
             self._lent = False
+            self._scheduler.lent.give_back(self._tenant)
             self._keep(self._scheduler.counts.take_turn_anyway(self._tenant))
 
     def try_hold(self, size: int) -> bool:

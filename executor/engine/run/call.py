@@ -281,7 +281,7 @@ class Call:
 
     @contextlib.asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
-        """While the code waits for something outside, it holds no turn and its clock stands."""
+        """While the code only waits for the outside, it holds no turn and its clock stands."""
         self._count_waits(1)
         try:
             yield
@@ -290,10 +290,11 @@ class Call:
 
     def _count_waits(self, change: int) -> None:
         earlier, self._waits = self._waits, self._waits + change
-        if bool(earlier) != bool(self._waits):
-            (self._ticket.lend_turn if self._waits else self._ticket.take_turn_back)()
-            if self._execution:
-                self._execution.pause(bool(self._waits))
+        if self._execution and not earlier:
+            self._execution.pause(self._ticket.lend_turn, self._ticket.take_turn_back)
+        elif self._execution and not self._waits:
+            self._execution.resume()
+            self._ticket.take_turn_back()
 
     # What callers do.
 

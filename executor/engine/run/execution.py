@@ -27,6 +27,8 @@ from .background import Background
 from .clock import Clock
 
 _CHECK_SECONDS = 0.25
+# Code that waits for its caller is idle once it has used so little for so long.
+_IDLE_CORES, _FIRST_LOOK_SECONDS = 0.1, 0.02
 # After a stop. An interrupt that comes just before a blocking call is lost, so it is repeated.
 _REPEAT_SECONDS = (0.3, 1.0)
 # A session has variables to lose, so it gets longer to answer.
@@ -114,13 +116,35 @@ class Execution:
             self._after(delay, delay, functools.partial(self._interrupt, signal.SIGKILL))
         self._interrupt(signal.SIGINT)
 
-    def pause(self, paused: bool) -> None:
-        """While the code waits for its caller, only what it computes counts toward its timeout."""
-        if self.state is State.RUNNING:
+    def pause(self, on_idle: Callable[[], None], on_busy: Callable[[], None]) -> None:
+        """While the code waits for its caller, only what it computes counts toward its timeout.
+
+        Its other threads may go on, so one of the two is called again and again until `resume`.
+        """
+
+        def plan(delay: float, was_idle: bool) -> None:
+            since = functools.partial(look, time.monotonic_ns(), self.cpu_ns, was_idle)
+            self._after("look", delay, since)
+
+        def look(since_ns: int, cpu_ns: int, was_idle: bool) -> None:
+            idle = False
             with contextlib.suppress(OSError):
                 self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
-                self._clock.advance(self.cpu_ns / 1e9)
-            self._clock.paused = paused
+                if (used := self.cpu_ns - cpu_ns) < _IDLE_CORES * (time.monotonic_ns() - since_ns):
+                    # On a crowded machine, code that computes may get as little.
+                    idle = (was_idle and not used) or not self._wants_a_core()
+            (on_idle if idle else on_busy)()
+            plan(_CHECK_SECONDS, idle)
+
+        if self.state is State.RUNNING:
+            self._set_paused(True)
+            plan(_FIRST_LOOK_SECONDS, False)
+
+    def resume(self) -> None:
+        if timer := self._timers.pop("look", None):
+            timer.cancel()
+        if self.state is State.RUNNING:
+            self._set_paused(False)
 
     def judge(self) -> Ending:
         exit_code = getattr(self._answer, "exit_code", 0) if self._answer else None
@@ -138,6 +162,20 @@ class Execution:
         if exit_code < 0:
             return Ending(pb.STATUS_CRASHED, 128 - exit_code)
         return Ending(pb.STATUS_ERROR if exit_code else pb.STATUS_OK, exit_code)
+
+    def _set_paused(self, paused: bool) -> None:
+        with contextlib.suppress(OSError):
+            self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
+            self._clock.advance(self.cpu_ns / 1e9)
+        self._clock.paused = paused
+
+    def _wants_a_core(self) -> bool:
+        pids = self._interpreter.pids
+        return any(
+            processes.is_runnable(f"{pid}/task/{thread}")
+            for pid in (pids[0], *processes.descendants(pids))
+            for thread in processes.threads(pid)
+        )
 
     def _plan_check(self) -> None:
         delay = min(_CHECK_SECONDS, max(self._clock.seconds_left, 0.05 * self._clock.was_stretched))
