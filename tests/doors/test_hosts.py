@@ -1,6 +1,8 @@
 """Real programs in real sandboxes reach listed hosts, which here all listen on loopback."""
 
+import asyncio
 import contextlib
+import socket
 import ssl
 import subprocess
 import types
@@ -10,7 +12,9 @@ import pytest
 import trustme
 
 from executor import BadRequestError, Client, ExecutorError
+from executor.sandbox.egress import egress, hosts
 from tests.doors.outside import site
+from tests.keeping.stores import serving
 from tests.support import MIB, failed_start, start_server, wait_until
 
 TRUST = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
@@ -179,6 +183,54 @@ def test_the_proxy_has_no_privilege_and_comes_back(web):
     proxy.kill()
     wait_until(lambda: not proxy.is_running())
     assert web.run(FETCH(web.urls[0])).ok
+
+
+def long_names(letter):
+    return [f"{letter}{number}.{'.'.join(['b' * 59] * 4)}.x.test" for number in range(100)]
+
+
+def test_large_orders_wait_for_the_proxy():
+    allowed = [hosts.parse(name) for name in long_names("a") + long_names("b")]
+    proxy, notes = egress.Egress(allowed, 1), []
+
+    async def use():
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            async with proxy.open(listener.fileno(), allowed, {}, notes.extend):
+                pass
+
+    async def main():
+        with contextlib.closing(proxy):
+            await asyncio.gather(*(use() for _ in range(16)))
+
+    asyncio.run(main())
+    assert notes == []
+
+
+def test_hosts_are_bounded_in_all_and_a_snapshot_passes_none_on(web, tmp_path):
+    listed = [web.plain.address, *(f"*.x.test:{port}" for port in (1, 2))]
+    with serving(tmp_path, *(f"--allow-host={each}" for each in listed)) as (server, client):
+        with client.session(hosts=long_names("a")) as session:
+            assert session.run("1").ok
+            with pytest.raises(BadRequestError, match="hosts are more than"):
+                session.run("1", hosts=long_names("b"))
+
+        def reaches(session):
+            described = server.api.call("GetSession", session_id=session.id).session
+            reached = session.run(FETCH(web.urls[0])).ok
+            assert reached == (web.plain.address in described.hosts)
+            return reached
+
+        with client.session(hosts=[web.plain.address]) as session, session.fork() as fork:
+            snapshot = session.snapshot().id
+            session.pause()
+            assert reaches(session) and reaches(fork)
+        with client.session(snapshot=snapshot) as session, session.fork() as fork:
+            assert not reaches(session) and not reaches(fork)
+            session.pause()
+            assert not reaches(session)
+        with client.session(snapshot=snapshot, hosts=[web.plain.address]) as session:
+            assert reaches(session)
 
 
 def test_a_bad_host_is_refused_at_the_start():

@@ -1,5 +1,6 @@
 """Packages from an index, and uploaded wheels."""
 
+import asyncio
 import base64
 import contextlib
 import io
@@ -10,8 +11,9 @@ from importlib import metadata
 import pytest
 
 from executor import BadRequestError, Client, ExecutorError, InstallFailedError
+from executor.engine.doors.cache import Cache, Held
 from tests.doors.outside import site, wheel
-from tests.keeping.stores import serving
+from tests.keeping.stores import serving, start_with_store
 from tests.support import MIB, failed_start, start_server, wait_until
 
 PASSWORD = "s3cret-pass"
@@ -168,6 +170,37 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(shop):
         assert session.run("import fruit_0, fruit_3").ok
     assert shop.client.run("import fruit_4", packages=names[4:]).ok
     assert shop.client.run("import fruit_0, fruit_3", packages=names[:4]).ok
+
+
+def test_a_tenant_holds_at_most_half_of_the_cache(shop, tmp_path):
+    names = [f"fruit_share{number}" for number in range(4)]
+    for name in names:
+        shop.publish(name, {f"{name}.txt": "0" * (3 * MIB + MIB // 2)})
+    env = shop.env | {"EXECUTOR_TOKENS": f"a:{'a' * 32},b:{'b' * 32}"}
+    with (
+        start_with_store(tmp_path, "--package-cache-size", "16MiB", env=env) as server,
+        Client(server.address, token="a" * 32) as ours,
+        Client(server.address, token="b" * 32) as theirs,
+    ):
+        with ours.session() as session:
+            assert session.run("1", packages=names[:2]).ok
+            assert "at most 8 MiB" in session.run(f"!pip install {names[2]}").code_output
+            with theirs.session() as other:
+                assert other.run("1", packages=names[2:]).ok
+                with pytest.raises(InstallFailedError, match="at most 8 MiB"):
+                    ours.run("1", packages=names[3:])  # though it is in the cache
+        assert ours.run("1", packages=names[2:]).ok
+
+
+def test_a_tenant_gets_a_download_while_another_has_them_all(tmp_path):
+    async def main(cache):
+        async with contextlib.AsyncExitStack() as jobs, asyncio.timeout(60):
+            for tenant in "aaaab":
+                assert await jobs.enter_async_context(cache.work(lambda _: True, Held(tenant)))
+
+    with contextlib.closing(Cache(tmp_path, MIB)) as cache:
+        asyncio.run(main(cache))
+    cache.shown.chmod(0o700)
 
 
 def test_folders_nested_too_deeply_are_refused_and_removed(shop):

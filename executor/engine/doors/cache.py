@@ -17,9 +17,11 @@ from typing import TypeVar
 
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, size_text
+from executor.engine.sharing.shares import Shares
 
 # Jobs. Each may fill this share of the cache's size while it works, on top of that size.
 _AT_ONCE = 4
+_MOST_AT_ONCE = 6  # since `Shares` lets in a tenant who has less than the others
 _T = TypeVar("_T")
 Pins = frozenset[str]  # each NAME==VERSION
 
@@ -52,8 +54,16 @@ class Entry:
     pins: Pins
     folder: Path  # whose name is a secret, so that no sandbox finds what another has installed
     size: int | None = None  # once it is there
-    holders: int = 0
+    holders: set["Held"] = field(default_factory=set)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+@dataclass(eq=False)
+class Held:
+    """What one sandbox or request keeps in the cache."""
+
+    tenant: str  # empty where there are none
+    entries: set[Entry] = field(default_factory=set)
 
 
 class Cache:
@@ -63,13 +73,15 @@ class Cache:
         self.shown.mkdir()
         self.shown.chmod(0o311)  # not even for the owner, who sandboxes may run as
         self._entries: dict[Pins, Entry] = {}  # the longest unused first
-        self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._threads = ThreadPoolExecutor(_AT_ONCE + 1)
+        self._turns = Shares(_AT_ONCE)
+        self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1)
 
     @contextlib.asynccontextmanager
-    async def work(self, job: Callable[[Work], _T]) -> AsyncIterator[_T]:
+    async def work(self, job: Callable[[Work], _T], held: Held) -> AsyncIterator[_T]:
         """Runs a job in a thread, and yields its result while its folder is still there."""
-        async with self._turns:
+        await self._turns.take(held.tenant, line=held)
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.give_back, held.tenant)
             try:
                 work = Work(Path(tempfile.mkdtemp(dir=self._top)), self._most_bytes // _AT_ONCE)
                 running = self._threads.submit(job, work)
@@ -83,27 +95,44 @@ class Cache:
             except OSError as error:
                 raise failure(f"the server cannot write its cache: {error.strerror}") from None
 
-    async def hold(self, pins: Pins, fill: Callable[[Work], Path], held: set[Entry]) -> Entry:
+    async def hold(self, pins: Pins, fill: Callable[[Work], Path], held: Held) -> Entry:
         """It stays until `held` is released. `fill` makes its folder, if it is not there."""
         entry = self._entries.pop(pins, None) or Entry(pins, self.shown / secrets.token_hex(16))
         self._entries[pins] = entry
-        entry.holders += entry not in held
-        held.add(entry)
+        is_new = entry not in held.entries
+        entry.holders.add(held)
+        held.entries.add(entry)
         async with entry.lock:
             if entry.size is None:
-                await self._fill(entry, fill)
+                await self._fill(entry, fill, held)
+        if is_new and held.tenant and self._held_by(held.tenant) > self._most_bytes // 2:
+            self._let_go(entry, held)
+        if entry not in held.entries:
+            most = size_text(self._most_bytes // 2)
+            raise failure(f"the packages that a tenant has in use may be at most {most} in all")
         return entry
 
-    def release(self, held: set[Entry]) -> None:
-        while held:
-            (entry := held.pop()).holders -= 1
-            if entry.size is None and not entry.holders:
-                del self._entries[entry.pins]
+    def release(self, held: Held) -> None:
+        for entry in list(held.entries):
+            self._let_go(entry, held)
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    async def _fill(self, entry: Entry, fill: Callable[[Work], Path]) -> None:
+    def _let_go(self, entry: Entry, held: Held) -> None:
+        held.entries.discard(entry)
+        entry.holders.discard(held)
+        if entry.size is None and not entry.holders:
+            del self._entries[entry.pins]
+
+    def _held_by(self, tenant: str) -> int:
+        return sum(
+            entry.size or 0
+            for entry in self._entries.values()
+            if any(held.tenant == tenant for held in entry.holders)
+        )
+
+    async def _fill(self, entry: Entry, fill: Callable[[Work], Path], held: Held) -> None:
         def make(work: Work) -> tuple[Path, int]:
             made = fill(work)
             size = _size(made, linked=len(entry.pins) == 1)
@@ -111,7 +140,7 @@ class Cache:
                 path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
             return made, size
 
-        async with self.work(make) as (made, size):
+        async with self.work(make, held) as (made, size):
             self._make_room(size)
             made.rename(entry.folder)
             entry.size = size

@@ -2,21 +2,23 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Awaitable, Callable, Sequence
 
 from executor.api.reasons import Reason
 from executor.engine import limits
-from executor.engine.refusal import Refusal, bad_request, quoted
+from executor.engine.refusal import Refusal, bad_request, quoted, size_text
 from executor.engine.run.job import Job
 from executor.engine.sessions.session import Session
 from executor.engine.sessions.sessions import Sessions
+from executor.engine.sharing.shares import Shares
 from executor.sandbox.egress import egress, hosts
 from executor.sandbox.egress.hosts import Host
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
-from . import passage, tools
-from .cache import Entry
+from . import passage, room, tools
+from .cache import Held
 from .packages import Packages, updated
 from .passage import Passage
 
@@ -30,6 +32,7 @@ class Doors:
     ) -> None:
         self._egress, self._packages, self._most_seconds = proxy, packages, most_seconds
         self._waiting: tools.Waiting = {}
+        self._questions, self._answers = Shares(room.SERVER_BYTES), Shares(room.SERVER_BYTES)
         self.installs_packages = packages is not None
         self.allowed_hosts = list(map(str, proxy.listed))
 
@@ -61,7 +64,7 @@ class Doors:
         # A session may come from a server that listed more.
         for text in session.hosts if session else ():
             allowed += hosts.narrow(self._egress.listed, hosts.parse(text, wildcard=True))
-        if allowed := list(dict.fromkeys(allowed)):
+        if allowed := _bounded(allowed):
             job = dataclasses.replace(job, env=egress.variables(allowed) | job.env)
         if asked and job.fingerprint:
             names = [tool.name for tool in request.tools]
@@ -78,38 +81,44 @@ class Doors:
             egress=self._egress,
             hosts=allowed,
             tenant=tenant,
+            questions=room.Room(self._questions, tenant),
+            answers=room.Room(self._answers, tenant),
         )
 
     async def start_session(
-        self, request: pb.CreateSessionRequest, create: Callable[[], Awaitable[Session]]
+        self,
+        request: pb.CreateSessionRequest,
+        create: Callable[[], Awaitable[Session]],
+        tenant: str = "",
     ) -> Session:
         """Puts hosts and pins into its description. Its first call installs those pins."""
         allowed, wanted = self._check_hosts(request.hosts), self._check_packages(request.packages)
         # With a snapshot, what is to be added depends on what that has.
-        pins = [] if request.snapshot_id else await self._pins_for(wanted, ())
+        pins = [] if request.snapshot_id else await self._pins_for(wanted, (), tenant)
         described = (session := await create()).description
+        described.hosts[:] = map(str, allowed)  # and none of a snapshot's
         if request.snapshot_id:
             try:
-                pins = await self._pins_for(wanted, described.packages)
+                pins = await self._pins_for(wanted, described.packages, tenant)
             except BaseException:
                 session.end()
                 raise
         described.packages[:] = updated(described.packages, pins)
-        if request.hosts:
-            described.hosts[:] = map(str, allowed)
         return session
 
-    async def restore(self, sandbox: Sandbox, session: pb.Session) -> list[str]:
+    async def restore(self, sandbox: Sandbox, session: pb.Session, tenant: str = "") -> list[str]:
         """For a session's new sandbox, before its variables are loaded. Returns what went wrong."""
-        return await passage.restore(self._packages, sandbox, session) if session.packages else []
+        if not session.packages:
+            return []
+        return await passage.restore(self._packages, sandbox, session, tenant)
 
     def answer(self, request: pb.AnswerToolCallRequest, tenant: str) -> pb.AnswerToolCallResponse:
         return pb.AnswerToolCallResponse(accepted=tools.answer(self._waiting, request, tenant))
 
-    async def _pins_for(self, wanted: list[str], earlier: Sequence[str]) -> list[str]:
+    async def _pins_for(self, wanted: list[str], earlier: Sequence[str], tenant: str) -> list[str]:
         if not (wanted and self._packages):
             return []
-        held: set[Entry] = set()
+        held = Held(tenant)
         try:
             return await self._packages.get(wanted, earlier, held)
         finally:
@@ -140,4 +149,13 @@ class Doors:
                 )
                 raise Refusal(Reason.FORBIDDEN, message)
             allowed += given
-        return list(dict.fromkeys(allowed))
+        return _bounded(allowed)
+
+
+def _bounded(allowed: list[Host]) -> list[Host]:
+    """Each once, and few enough for one order to the proxy."""
+    allowed = list(dict.fromkeys(allowed))
+    if allowed and len(json.dumps(allowed)) > egress.MOST_HOSTS_BYTES:
+        most = size_text(egress.MOST_HOSTS_BYTES)
+        raise bad_request("hosts", f"are more than {most}, with each port and the session's hosts")
+    return allowed

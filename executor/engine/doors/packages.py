@@ -18,7 +18,7 @@ from executor.engine.refusal import Refusal, bad_request, quoted
 from executor.guest.protocol.doors import PACKAGES
 from executor.sandbox.sandbox import Sandbox
 
-from .cache import Cache, Entry, Pins, Work, failure
+from .cache import Cache, Held, Pins, Work, failure
 from .index import Index
 
 _MOST_WANTED, _MOST_PINS, _MOST_LAYERS = 200, 500, 100
@@ -61,10 +61,10 @@ def updated(pins: Iterable[str], added: Iterable[str]) -> list[str]:
 class Layers:
     """What one sandbox has."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str) -> None:
         self.pins: list[str] = []
         self.folders: list[str] = []  # as the sandbox sees them, the newest first
-        self.held: set[Entry] = set()
+        self.held = Held(tenant)
         self.lock = asyncio.Lock()
 
 
@@ -78,14 +78,14 @@ class Packages:
         self._remembered: dict[tuple[Pins, Pins], tuple[float, list[str]]] = {}
         self._layers: dict[Sandbox, Layers] = {}
 
-    async def get(self, wanted: list[str], pins: Sequence[str], held: set[Entry]) -> list[str]:
+    async def get(self, wanted: list[str], pins: Sequence[str], held: Held) -> list[str]:
         """Fetches what is wanted beside these pins, and returns the pins to add."""
         key = frozenset(wanted), frozenset(pins)
         until, added = self._remembered.get(key, (0.0, []))
         if until < time.monotonic():
             earlier = await self._fetch(pins, held)
             async with self.cache.work(
-                functools.partial(self._index.resolve, wanted, earlier)
+                functools.partial(self._index.resolve, wanted, earlier), held
             ) as added:
                 self._remembered.pop(key, None)
                 self._remembered[key] = time.monotonic() + _FRESH_SECONDS, added
@@ -96,9 +96,9 @@ class Packages:
         await self._fetch(added, held)
         return added
 
-    def layers_of(self, sandbox: Sandbox) -> Layers:
+    def layers_of(self, sandbox: Sandbox, tenant: str) -> Layers:
         if sandbox not in self._layers:
-            self._layers[sandbox] = Layers()
+            self._layers[sandbox] = Layers(tenant)
             sandbox.on_close.append(lambda: self.cache.release(self._layers.pop(sandbox).held))
         return self._layers[sandbox]
 
@@ -115,7 +115,7 @@ class Packages:
         layers.pins = updated(layers.pins, new)
         return True
 
-    async def _fetch(self, pins: Iterable[str], held: set[Entry]) -> list[Path]:
+    async def _fetch(self, pins: Iterable[str], held: Held) -> list[Path]:
         turns = asyncio.Semaphore(2)  # which leaves some of the cache's to other sandboxes
 
         async def fetch(pin: str) -> Path:

@@ -19,8 +19,9 @@ from executor.sandbox.egress.hosts import Host
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
-from .cache import Entry
+from .cache import Held
 from .packages import Packages, updated
+from .room import SMALL_BYTES, Room
 from .tools import Tools
 
 # Questions that cost the server work and not the application. Past them the door shuts.
@@ -28,6 +29,7 @@ _MOST_OTHER_QUESTIONS = 200
 _QUESTION_BYTES = doors.MOST_ARGUMENT_BYTES + (4 << 10)
 # Large arguments are paced, since checking them takes the server's time from other calls.
 _SMALL_BYTES, _BYTES_A_SECOND = 16 << 10, 8 << 20
+_TRANSFER_SECONDS = 30  # for the code to send a large question, or to read an answer
 NO_INDEX = "this server has no package index: the operator can give it one with --package-index"
 
 # Around a wait, during which the call holds no turn and its clock stands still.
@@ -46,16 +48,19 @@ class Passage:
         egress: Egress,
         hosts: list[Host],
         tenant: str,
+        questions: Room,
+        answers: Room,
     ) -> None:
         """What is installed is added to the `session`'s description."""
         self.tools, self._packages, self._wanted = tools, packages, wanted
         self._session, self._egress, self._hosts, self._tenant = session, egress, hosts, tenant
         self._wait_seconds = self._seconds_left = wait_seconds
         self._waits, self._deadline = 0, 0.0
+        self._questions, self._answers = questions, answers
         self._other_questions = 0
         self._pacing = asyncio.Lock()
         self._added: list[str] = []
-        self._held: set[Entry] = set()
+        self._held = Held(tenant)
 
     async def fetch(self) -> None:
         """Fetches the packages that were asked for. It needs neither a turn nor a sandbox."""
@@ -66,9 +71,10 @@ class Passage:
     async def install(self, lease: Lease) -> None:
         """Gives the sandbox those packages, and any of its session's that it lacks."""
         if self._session and self._session.packages:
-            lease.notes += await restore(self._packages, lease.sandbox, self._session)
+            lease.notes += await restore(self._packages, lease.sandbox, self._session, self._tenant)
         if self._packages and self._added:
-            earlier = dict(pin.split("==") for pin in self._packages.layers_of(lease.sandbox).pins)
+            layers = self._packages.layers_of(lease.sandbox, self._tenant)
+            earlier = dict(pin.split("==") for pin in layers.pins)
             lease.notes += [
                 f"{name} {version} replaces {earlier[name]}, except where that is imported already."
                 for name, version in (pin.split("==") for pin in self._added)
@@ -109,20 +115,29 @@ class Passage:
             self._packages.cache.release(self._held)
 
     async def _converse(self, sandbox: Sandbox, pause: Pause, connection: socket.socket) -> None:
-        answer: Message
+        with contextlib.ExitStack() as held:
+            frame = await self._answer(sandbox, pause, connection, held)
+            async with asyncio.timeout(_TRANSFER_SECONDS):
+                await asyncio.get_running_loop().sock_sendall(connection, frame)
+
+    async def _answer(
+        self, sandbox: Sandbox, pause: Pause, connection: socket.socket, held: contextlib.ExitStack
+    ) -> bytes:
         try:
-            question = await _receive(connection)
+            question = await self._receive(connection, pause, held)
             if isinstance(question, Invoke) and self.tools and self._seconds_left > 0:
                 if (size := len(question.arguments)) > _SMALL_BYTES:
                     async with self._pacing:
                         await asyncio.sleep(size / _BYTES_A_SECOND)
                 event = self.tools.event_for(question)
+                del question
                 async with pause(), self._patience():
-                    answer = await self.tools.call(event)
-            else:
-                self._count_other_question()
-                async with pause(), self._patience():
-                    answer = await self._answer_other(question, sandbox)
+                    return await self.tools.call(
+                        event, functools.partial(self._answers.try_take, held)
+                    )
+            self._count_other_question()
+            async with pause(), self._patience():
+                answer = await self._answer_other(question, sandbox)
         except ValueError as error:
             self._count_other_question()
             answer = Raised("ValueError", str(error))
@@ -131,7 +146,24 @@ class Passage:
             answer = Raised("TimeoutError", f"{problem} for functions and packages")
         except Refusal as refusal:
             answer = Raised(refusal.reason.name, refusal.message)
-        await asyncio.get_running_loop().sock_sendall(connection, frames.encode(0, answer))
+        return frames.encode(0, answer)
+
+    async def _receive(
+        self, connection: socket.socket, pause: Pause, held: contextlib.ExitStack
+    ) -> Message:
+        decoder = frames.Decoder(_QUESTION_BYTES)
+        if question := await _read(connection, decoder, SMALL_BYTES):
+            return question
+        if not self._questions.try_take(held, _QUESTION_BYTES):
+            async with pause(), self._patience():
+                await self._questions.take(held, _QUESTION_BYTES)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TRANSFER_SECONDS):
+                question = await _read(connection, decoder, _QUESTION_BYTES)
+        if question is None:
+            raise ValueError(f"the question was not sent within {_TRANSFER_SECONDS} s")
+        self._questions.give_back(held, _QUESTION_BYTES - len(frames.encode(0, question)))
+        return question
 
     async def _answer_other(self, question: Message, sandbox: Sandbox) -> Message:
         if self._seconds_left <= 0:
@@ -141,14 +173,14 @@ class Passage:
         if not self._packages:
             return Raised("NoIndex", NO_INDEX)
         wanted = self._packages.check(question.requirements.splitlines())
-        layers = self._packages.layers_of(sandbox)
+        layers = self._packages.layers_of(sandbox, self._tenant)
         async with layers.lock:
             added = await self._packages.get(wanted, layers.pins, self._held)
             return Installed(await self._add(sandbox, added), "\n".join(added))
 
     async def _add(self, sandbox: Sandbox, pins: list[str]) -> str:
         assert self._packages
-        await self._packages.add(layers := self._packages.layers_of(sandbox), pins)
+        await self._packages.add(layers := self._packages.layers_of(sandbox, self._tenant), pins)
         if self._session:
             self._session.packages[:] = updated(self._session.packages, pins)
         return "\n".join(layers.folders)
@@ -175,12 +207,15 @@ class Passage:
             self._seconds_left = self._deadline - time.monotonic()
 
 
-async def restore(packages: Packages | None, sandbox: Sandbox, session: pb.Session) -> list[str]:
+async def restore(
+    packages: Packages | None, sandbox: Sandbox, session: pb.Session, tenant: str
+) -> list[str]:
     """Gives a sandbox its session's packages. Returns lines for the model if it cannot."""
     problem = NO_INDEX
     if packages:
         try:
-            if await packages.add(layers := packages.layers_of(sandbox), session.packages):
+            layers = packages.layers_of(sandbox, tenant)
+            if await packages.add(layers, session.packages):
                 sandbox.interpreter.tell(UseLayers("\n".join(layers.folders)))
             return []
         except Refusal as refusal:
@@ -188,11 +223,14 @@ async def restore(packages: Packages | None, sandbox: Sandbox, session: pb.Sessi
     return [f"The packages that this session had installed are missing: {problem}"]
 
 
-async def _receive(connection: socket.socket) -> Message:
-    loop, decoder = asyncio.get_running_loop(), frames.Decoder(_QUESTION_BYTES)
+async def _read(connection: socket.socket, decoder: frames.Decoder, most: int) -> Message | None:
+    """None if the question is not whole after `most` more bytes."""
+    loop = asyncio.get_running_loop()
     with contextlib.suppress(OSError):
-        while data := await loop.sock_recv(connection, 1 << 16):
+        while data := await loop.sock_recv(connection, min(most, 1 << 16)):
             for _, question in decoder.feed(data):
                 return question
+            if not (most := most - len(data)):
+                return None
             await asyncio.sleep(0.001)  # a sender of single bytes may cost the server little
     raise ValueError("half a question")

@@ -6,20 +6,22 @@ import json
 import keyword
 import secrets
 import unicodedata
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
-from executor.engine.refusal import bad_request, quoted
+from executor.api.reasons import Reason
+from executor.engine.refusal import Refusal, bad_request, quoted
 from executor.engine.run.events import Events
-from executor.guest.protocol import doors
+from executor.guest.protocol import doors, frames
 from executor.guest.protocol.doors import Invoke, Offer, Raised, Returned
 from executor.guest.protocol.messages import NAME_BYTES, TRACEBACK_BYTES
 from executor.v1 import executor_pb2 as pb
 
 _MOST_TOOLS, _MOST_OFFER_BYTES = 1000, 1 << 20
 _TAKEN = {*vars(builtins), "display", "get_ipython"} - {"_"}
-_Answer = Returned | Raised
-# By tenant and id, each call that waits for its answer.
-Waiting = dict[tuple[str, str], "asyncio.Future[_Answer]"]
+# Takes room for an answer of this size, if there is any.
+Reserve = Callable[[int], bool]
+# By tenant and id, each call that waits for its answer's frame.
+Waiting = dict[tuple[str, str], tuple["asyncio.Future[bytes]", Reserve]]
 
 
 def check(tools: Sequence[pb.Tool]) -> Offer:
@@ -47,7 +49,7 @@ def check(tools: Sequence[pb.Tool]) -> Offer:
 
 def answer(waiting: Waiting, request: pb.AnswerToolCallRequest, tenant: str) -> bool:
     """Returns whether anything waited for it."""
-    given: _Answer
+    given: Returned | Raised
     if request.HasField("error"):
         error = request.error
         given = Raised(error.name[:NAME_BYTES], error.message[:TRACEBACK_BYTES])
@@ -61,10 +63,12 @@ def answer(waiting: Waiting, request: pb.AnswerToolCallRequest, tenant: str) -> 
             _parse(given.value)
         except ValueError as problem:
             raise bad_request("result_json", f"is not JSON: {problem}") from None
-    future = waiting.get((tenant, request.id))
-    if future is None or future.done():
+    future, reserve = waiting.get((tenant, request.id), (None, None))
+    if future is None or reserve is None or future.done():
         return False
-    future.set_result(given)
+    if not reserve(len(frame := frames.encode(0, given))):  # the call goes on waiting
+        raise Refusal(Reason.SERVER_BUSY, "earlier answers are still unread: send this one again")
+    future.set_result(frame)
     return True
 
 
@@ -108,9 +112,10 @@ class Tools:
             raise ValueError("the arguments are larger than the application accepts")
         return event
 
-    async def call(self, event: pb.ExecuteStreamResponse) -> _Answer:
+    async def call(self, event: pb.ExecuteStreamResponse, reserve: Reserve) -> bytes:
         id = event.tool_call.id
-        future = self._waiting[self._tenant, id] = asyncio.Future[_Answer]()
+        future = asyncio.Future[bytes]()
+        self._waiting[self._tenant, id] = future, reserve
         self._unanswered[id] = event
         try:
             if self._events:

@@ -17,7 +17,9 @@ from executor.sandbox.host.mounts import GUEST
 from .hosts import Host
 
 PACKET_BYTES = 1 << 17
-_ANSWER_SECONDS = 60
+# As JSON. An order has two lists, a caller's and the operator's, and must fit into a packet.
+MOST_HOSTS_BYTES = 60 << 10
+_ANSWER_SECONDS, _RETRY_SECONDS = 60, 0.005
 _OWN_NAMES = ("localhost", "sandbox", "127.0.0.1", "::1", "0.0.0.0")
 _LOST = "The proxy failed during this call, so hosts could not be reached. Try again."
 _log = logging.getLogger(__name__)
@@ -76,7 +78,7 @@ class _Process:
             )
         self._socket.setblocking(False)
         self._waiting: dict[int, asyncio.Future[list[str]]] = {}
-        self._room = asyncio.Semaphore(8)  # so that the socket's buffer takes every order
+        self._room = asyncio.Semaphore(8)  # so that the time for an answer is not spent in line
         self.ended = False
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read)
 
@@ -84,8 +86,8 @@ class _Process:
         async with self._room:
             answer = self._waiting[id] = asyncio.Future[list[str]]()
             try:
-                socket.send_fds(self._socket, [json.dumps(order | {"id": id}).encode()], passed)
                 async with asyncio.timeout(_ANSWER_SECONDS):
+                    await self._send(json.dumps(order | {"id": id}).encode(), passed)
                     return await answer
             except OSError:  # TimeoutError too
                 self._lose()
@@ -103,6 +105,14 @@ class _Process:
             for answer in self._waiting.values():
                 if not answer.done():
                     answer.set_result([_LOST])
+
+    async def _send(self, packet: bytes, passed: list[int]) -> None:
+        while True:
+            try:
+                socket.send_fds(self._socket, [packet], passed)
+                return
+            except BlockingIOError:  # the proxy has yet to read earlier orders
+                await asyncio.sleep(_RETRY_SECONDS)
 
     def _lose(self) -> None:
         if not self.ended:
