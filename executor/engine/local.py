@@ -110,7 +110,7 @@ class LocalService:
     ) -> pb.CreateSessionResponse:
         _check_serving(self.makes_sandboxes)
         create = functools.partial(self.sessions.create, request, caller)
-        session = await self.doors.start_session(request, create)
+        session = await self.doors.start_session(request, create, caller.tenant)
         return pb.CreateSessionResponse(session=session.describe())
 
     async def get_session(

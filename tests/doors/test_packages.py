@@ -189,6 +189,9 @@ def test_a_tenant_holds_at_most_half_of_the_cache(shop, tmp_path):
                 assert other.run("1", packages=names[2:]).ok
                 with pytest.raises(InstallFailedError, match="at most 8 MiB"):
                     ours.run("1", packages=names[3:])  # though it is in the cache
+            copy = session.fork()
+        with copy, pytest.raises(InstallFailedError, match="at most 8 MiB"):
+            ours.session(packages=names[3:])  # the copy counts before its first call
         assert ours.run("1", packages=names[2:]).ok
 
 

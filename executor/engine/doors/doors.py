@@ -89,7 +89,7 @@ class Doors:
         self,
         request: pb.CreateSessionRequest,
         create: Callable[[], Awaitable[Session]],
-        tenant: str = "",
+        tenant: str,
     ) -> Session:
         """Puts hosts and pins into its description. Its first call installs those pins."""
         allowed, wanted = self._check_hosts(request.hosts), self._check_packages(request.packages)
@@ -106,7 +106,7 @@ class Doors:
         described.packages[:] = updated(described.packages, pins)
         return session
 
-    async def restore(self, sandbox: Sandbox, session: pb.Session, tenant: str = "") -> list[str]:
+    async def restore(self, sandbox: Sandbox, session: pb.Session, tenant: str) -> list[str]:
         """For a session's new sandbox, before its variables are loaded. Returns what went wrong."""
         if not session.packages:
             return []

@@ -21,8 +21,8 @@ from . import carrying
 from .replays import MOST_FINISHED_BYTES
 from .session import Session
 
-# Run once a new sandbox has the files, and before it loads the variables. Returns notes.
-Hook = Callable[[Sandbox, pb.Session], Awaitable[list[str]]]
+# Run with the tenant, once a new sandbox has the files and before the variables. Returns notes.
+Hook = Callable[[Sandbox, pb.Session, str], Awaitable[list[str]]]
 
 _CALLS = "calls"  # the part with `Replays.finished`
 
@@ -73,8 +73,9 @@ class Filling:
     async def put(self, part: str, chunks: AsyncIterator[bytes]) -> None:
         await self._arrival.put(part, chunks)
         if part == FILES:
+            description, tenant = self._session.description, self._session.tenant
             for hook in self._hooks:
-                self._live.notes += await hook(self._live.sandbox, self._session.description)
+                self._live.notes += await hook(self._live.sandbox, description, tenant)
 
     async def finish(self, contents: Contents) -> None:
         live = self._live
