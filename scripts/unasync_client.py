@@ -1,4 +1,4 @@
-"""Generates the blocking client and tool from the asyncio ones. `--check` only compares."""
+"""Generates the blocking client from the asyncio one. `--check` only compares."""
 
 import argparse
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import unasync
 
 CLIENT = Path(__file__).resolve().parents[1] / "executor" / "client"
-MODULES = ("client.py", "tool.py")
+MODULES = ("client.py", "session.py", "tool.py")
 HEADER = "# Generated from ../aio/{name} by scripts/unasync_client.py. Do not edit.\n"
 
 NAMES = {
@@ -23,7 +23,6 @@ NAMES = {
 REWRITES = {
     r"(?:Awaitable\[|AbstractAsyncContextManager\[|Coroutine\[Any, Any, )([\w.]+)\]": r"\1",
     r"Generator\[(\w+), None\]": r"Generator[\1, None, None]",
-    r"from executor\.client\.sync\.client import Client\n": "",
     r"the tasks of one event loop": "threads",
     r"at the end of the `async with` block": "when the client closes",
     r"\n\n +(Either await this|Enter it with `async with`).*\n +": "\n",
@@ -37,6 +36,8 @@ def generate(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         unasync.unasync_files([str(source)], [unasync.Rule(str(source.parent), folder, NAMES)])
         code = HEADER.format(name=name) + Path(folder, name).read_text("utf-8")
+    # The asyncio client imports the blocking one, which need not import itself.
+    code = code.replace(f"from executor.client.sync.{source.stem} import Client\n", "")
     for pattern, replacement in REWRITES.items():
         code = re.sub(pattern, replacement, code)
     for step in (["check", "--fix-only", "--select", "F401,I"], ["format"]):

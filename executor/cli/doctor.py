@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from . import server_options
+from executor.cli.common import server_options
 
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
@@ -17,14 +17,14 @@ def command(**given: Any) -> None:
     """
     settings = server_options.parse(given)
     server_options.prepare_grpc()
-    from executor.server import doctor
+    from executor.server.doctor import checks
     from executor.server.telemetry import logs
 
     logs.configure("error")
 
     async def report() -> bool:
         safe = True
-        async for grade, subject, text in doctor.examine(settings):
+        async for grade, subject, text in checks.examine(settings):
             click.echo(f"{click.style(f'{grade:4}', fg=_COLOURS[grade])}  {subject}: {text}")
             safe &= grade != "FAIL"
         return safe

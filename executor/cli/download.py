@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from executor.cli import options, transfers
-from executor.cli.connection import Connection, connection_options
+from executor.cli.common import options, transfers
+from executor.cli.common.connection import Connection, connection_options
 
 
 @click.command("download")

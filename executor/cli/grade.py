@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from executor import languages
-from executor.cli import options, terminal
-from executor.cli.connection import FILE, Connection, Failure, connection_options
+from executor.cli.common import options, terminal
+from executor.cli.common.connection import FILE, Connection, Failure, connection_options
 from executor.cli.run import decode
 from executor.client import Case, CaseResult, Checker, Limits, Report, Verdict
 

@@ -3,8 +3,8 @@
 import click
 import grpc
 
-from executor.cli.connection import Connection, connection_options
-from executor.cli.options import SECONDS
+from executor.cli.common.connection import Connection, connection_options
+from executor.cli.common.options import SECONDS
 from executor.client.endpoint import Endpoint, is_serving
 from executor.client.errors import translate
 

@@ -15,8 +15,8 @@ import click
 from executor.access.address import Address
 from executor.access.gate import Gate
 from executor.access.tokens import Tokens
-from executor.cli.connection import Connection, Failure, connection_options
-from executor.cli.options import host_option, package_option, session_option
+from executor.cli.common.connection import Connection, Failure, connection_options
+from executor.cli.common.options import host_option, package_option, session_option
 from executor.client import AsyncClient
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import click
 
-from executor.cli import options, prompt, terminal, transfers
-from executor.cli.connection import Connection, connection_options
+from executor.cli.common import options, prompt, terminal, transfers
+from executor.cli.common.connection import Connection, connection_options
 from executor.client import ExecutorError, Limits, Session, SessionNotFoundError
 from executor.client.files.saving import save
 from executor.client.request import RunOptions

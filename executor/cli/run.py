@@ -12,9 +12,9 @@ from typing import BinaryIO
 import click
 
 from executor import languages
-from executor.cli import options, terminal, transfers
-from executor.cli.connection import FILE, Connection, Failure, connection_options
-from executor.cli.notebook import Notebook
+from executor.cli.common import options, terminal, transfers
+from executor.cli.common.connection import FILE, Connection, Failure, connection_options
+from executor.cli.common.notebook import Notebook
 from executor.client import Limits, Result
 from executor.client.request import MAX_MESSAGE_BYTES, RunOptions
 

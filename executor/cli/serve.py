@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from . import server_options
+from executor.cli.common import server_options
 
 
 @click.command("serve", params=server_options.options())

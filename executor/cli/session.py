@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from executor.cli import options, transfers
-from executor.cli.connection import FILE, Connection, connection_options
+from executor.cli.common import options, transfers
+from executor.cli.common.connection import FILE, Connection, connection_options
 from executor.client import Limits
 
 

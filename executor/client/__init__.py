@@ -1,7 +1,7 @@
 """The Python clients. They run on any platform and import nothing of the server."""
 
 from executor.client.aio.client import AsyncClient as AsyncClient
-from executor.client.aio.client import AsyncSession as AsyncSession
+from executor.client.aio.session import AsyncSession as AsyncSession
 from executor.client.aio.tool import AsyncCodeTool as AsyncCodeTool
 from executor.client.endpoint import TLS as TLS
 from executor.client.errors import AuthenticationError as AuthenticationError
@@ -37,6 +37,6 @@ from executor.client.result import Result as Result
 from executor.client.result import Status as Status
 from executor.client.snapshot import Snapshot as Snapshot
 from executor.client.sync.client import Client as Client
-from executor.client.sync.client import Session as Session
+from executor.client.sync.session import Session as Session
 from executor.client.sync.tool import CodeTool as CodeTool
 from executor.client.tool_text import Reply as Reply

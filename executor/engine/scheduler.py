@@ -80,22 +80,21 @@ class Scheduler:
                 self.check_memory(tenant)
                 break
             except Refusal:
-                if not (self._passing.total() and time.monotonic() < deadline):
+                others_run = self._passing.total() or self.patrol.elsewhere.awake_by_tenant
+                if not (others_run and time.monotonic() < deadline):
                     raise
             await asyncio.sleep(0.05)
-        sandbox = await self._take(tenant, template, allowed, patient=True)
+        sandbox = await self._take(tenant, template, allowed)
         self._passing[tenant] += 1
         sandbox.on_close.append(lambda: self._passing.subtract([tenant]))
         return sandbox
 
-    async def take_lasting_sandbox(
-        self, tenant: str, template: str, allowed: pb.Limits, *, patient: bool = False
-    ) -> Sandbox:
+    async def take_lasting_sandbox(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
         """For a session. It counts as one until it is closed."""
         release = await self.counts.take_session(tenant)
         try:
             self.check_memory(tenant)
-            sandbox = await self._take(tenant, template, allowed, patient=patient)
+            sandbox = await self._take(tenant, template, allowed)
         except BaseException:
             release()
             raise
@@ -105,13 +104,9 @@ class Scheduler:
     def discard(self, sandbox: Sandbox) -> None:
         self._host.pool.discard(sandbox)
 
-    async def _take(
-        self, tenant: str, template: str, allowed: pb.Limits, *, patient: bool
-    ) -> Sandbox:
+    async def _take(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
         try:
-            sandbox = await self._host.pool.take(
-                template, limits.allowance(allowed), patient=patient
-            )
+            sandbox = await self._host.pool.take(template, limits.allowance(allowed))
         except SandboxError as error:
             raise Refusal(Reason.NOT_SERVING, f"cannot make a sandbox: {error}"[:1000]) from None
         self.patrol.watch(tenant, sandbox)

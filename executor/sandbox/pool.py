@@ -75,15 +75,15 @@ class Pool:
         if lean.jail is None:
             raise SandboxError(lean.failure)
 
-    async def take(self, wanted: str, allowance: Allowance, *, patient: bool = True) -> Sandbox:
-        """A sandbox from the wanted template if it is up, or if `patient` soon will be."""
+    async def take(self, wanted: str, allowance: Allowance) -> Sandbox:
+        """A sandbox from the wanted template or, if that has failed, from another."""
         await self._janitor.keep_up()
         # A template may just have died, or a keeper that waited. Dead spares cost no try.
         for pause in _RETRY_SECONDS:
             with contextlib.suppress(SandboxError):
-                return await self._take(await self._choose(wanted, patient), allowance)
+                return await self._take(await self._choose(wanted), allowance)
             await asyncio.sleep(pause)
-        return await self._take(await self._choose(wanted, patient), allowance)
+        return await self._take(await self._choose(wanted), allowance)
 
     def discard(self, sandbox: Sandbox) -> None:
         """Closes a sandbox in a moment, so that its end does not compete with its answer."""
@@ -105,10 +105,9 @@ class Pool:
         while self._used:
             self._used.pop().close()
 
-    async def _choose(self, wanted: str, patient: bool) -> _Template:
+    async def _choose(self, wanted: str) -> _Template:
         best = self._templates.get(wanted) or next(reversed(self._templates.values()))
-        if patient or not self.working:
-            await best.settled.wait()
+        await best.settled.wait()
         for template in (best, *reversed(self._templates.values())):
             if template.jail and not template.jail.is_stuck:
                 return template

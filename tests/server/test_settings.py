@@ -5,7 +5,8 @@ import click
 import pytest
 
 from executor.access.address import Address
-from executor.cli import serve, server_options
+from executor.cli import serve
+from executor.cli.common import server_options
 from executor.sandbox.errors import HostError
 from executor.sandbox.host.machine import Machine
 from executor.server import sizing

@@ -1,26 +1,25 @@
-"""The client and its sessions."""
+"""The client."""
 
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from datetime import UTC
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack, cast, overload
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
 from executor.client import proxies
 from executor.client.aio import runtime
+from executor.client.aio.session import AsyncSession
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
-from executor.client.errors import BadRequestError, ExecutorError, SessionNotFoundError
+from executor.client.errors import BadRequestError, ExecutorError
 from executor.client.events import Event, EventReader
 from executor.client.files import saving
-from executor.client.files.file import File, Source
-from executor.client.files.transfer import Destination, Download, Progress, Upload
+from executor.client.files.file import File
 from executor.client.functions import function
 from executor.client.functions.answering import AsyncAnswering
 from executor.client.grading import Case, GradeOptions, Grader, Report
-from executor.client.limits import Limits, ServerInfo, duration
+from executor.client.limits import Limits, ServerInfo
 from executor.client.request import (
     RunOptions,
     ask_for,
@@ -103,7 +102,7 @@ class AsyncClient:
                 call.cancel()
 
         for request in grader.requests():
-            await _retrying(functools.partial(send, request), self._retry(idempotent=False))
+            await self._retrying(functools.partial(send, request), self._retry(idempotent=False))
         return grader.report()
 
     @runtime.enterable
@@ -118,7 +117,7 @@ class AsyncClient:
         snapshot: str | None = None,
         packages: Sequence[str] | None = None,
         hosts: Sequence[str] | None = None,
-    ) -> "AsyncSession":
+    ) -> AsyncSession:
         """Start a sandbox whose variables and files last from call to call.
 
         `labels` are for `sessions` to find it by. `rollback=False` does without the copy that
@@ -138,7 +137,7 @@ class AsyncClient:
         response = await self._call("CreateSession", request, timeout=COPY_TIMEOUT)
         return AsyncSession(self, response.session)
 
-    async def sessions(self, *, labels: Mapping[str, str] | None = None) -> list["AsyncSession"]:
+    async def sessions(self, *, labels: Mapping[str, str] | None = None) -> list[AsyncSession]:
         """List the tenant's sessions that have all of these labels. It restarts no idle clock."""
         pages = await self._pages("ListSessions", pb.ListSessionsRequest(labels=labels))
         return [AsyncSession(self, each) for page in pages for each in page.sessions]
@@ -152,7 +151,7 @@ class AsyncClient:
         """Remove a snapshot. Sessions that have started from it go on."""
         await self._call("DeleteSnapshot", pb.DeleteSnapshotRequest(snapshot_id=snapshot_id))
 
-    async def attach(self, session_id: str) -> "AsyncSession":
+    async def attach(self, session_id: str) -> AsyncSession:
         """Take up an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
         response: pb.GetSessionResponse = await self._call("GetSession", request)
@@ -179,6 +178,13 @@ class AsyncClient:
     def _retry(self, *, idempotent: bool) -> Retry:
         return Retry(self.address, self._retry_for, idempotent=idempotent)
 
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]], retry: Retry) -> T:
+        while True:
+            try:
+                return await attempt()
+            except grpc.RpcError as failure:
+                await runtime.sleep(retry.delay(failure))
+
     async def _call(
         self,
         method: str,
@@ -189,7 +195,7 @@ class AsyncClient:
     ) -> Any:
         """Make a unary call. By default it is sent again only if the server refused it."""
         send = getattr(self._connection.stub, method)
-        return await _retrying(
+        return await self._retrying(
             lambda: send(request, metadata=self._metadata, timeout=timeout),
             retry or self._retry(idempotent=False),
         )
@@ -216,7 +222,9 @@ class AsyncClient:
             if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
                 response = await self._call("Execute", request, retry, timeout=None)
             else:
-                response = await _retrying(lambda: self._execute_with_heartbeats(request), retry)
+                response = await self._retrying(
+                    lambda: self._execute_with_heartbeats(request), retry
+                )
         except ExecutorError:
             raise
         except runtime.Cancellation:
@@ -292,183 +300,3 @@ class AsyncClient:
                 client.attach(session_id).download(file, to, overwrite=overwrite)
 
         return fetch if session_id else None
-
-
-class AsyncSession:
-    """A sandbox whose variables and files last from call to call. A client makes it.
-
-    Its calls survive a broken connection, and never run twice. Leaving its block closes it.
-    """
-
-    def __init__(self, client: AsyncClient, session: pb.Session) -> None:
-        self._client = client
-        self.id = session.id
-        """A secret: whoever holds it can use the session."""
-        self.limits = Limits.from_proto(session.limits)
-        self.labels = dict(session.labels)
-        self.hosts = list(session.hosts)
-        """What each of its calls may reach."""
-        self.created_at = session.created_at.ToDatetime(UTC)
-        self.expires_at = session.expires_at.ToDatetime(UTC)
-        """If it stays idle. Like `paused`, as of when this object was made."""
-        self.paused = session.paused
-        self.not_carried = list(session.not_carried)
-        """The variables that a fork or a snapshot could not bring, such as an open connection."""
-
-    async def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        """Run code after the earlier calls. Cancelling the task stops it and keeps variables."""
-        return await self._client._run(
-            execute_request(code, options, self.id), options.get("tools")
-        )
-
-    def stream(self, code: str, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
-        """As `run`, yielding output as it appears and the `Result` last."""
-        return self._client._stream(execute_request(code, options, self.id), options.get("tools"))
-
-    async def interrupt(self) -> None:
-        """Stop the running code as Ctrl-C would. Its call returns with status INTERRUPTED."""
-        await self._client._call("InterruptSession", pb.InterruptSessionRequest(session_id=self.id))
-
-    async def upload(
-        self, source: Source, path: str | None = None, *, progress: Progress | None = None
-    ) -> File:
-        """Write a local path, bytes, a binary file or a `File` to the workspace, or fail whole.
-
-        `path` defaults to the source's own name. `progress` is called on another thread.
-        """
-
-        async def send(*, in_pieces: bool = False) -> pb.UploadFileResponse:
-            upload.restart(in_pieces=in_pieces)
-            try:
-                while not (sent := await self._client._connection.upload(upload)).HasField("file"):
-                    upload.raise_local_error()
-                return sent
-            except grpc.RpcError as failure:
-                if in_pieces or proxies.http_status(cast(grpc.Call, failure)) != 413:
-                    raise
-            finally:
-                upload.raise_local_error()
-            return await send(in_pieces=True)
-
-        with await runtime.in_thread(Upload, self.id, source, path, progress) as upload:
-            response = await _retrying(send, self._client._retry(idempotent=True))
-        return File.from_proto(response.file)
-
-    @overload
-    async def download(self, path: str | File, *, progress: Progress | None = None) -> bytes: ...
-    @overload
-    async def download(
-        self,
-        path: str | File,
-        to: Destination,
-        *,
-        overwrite: bool = ...,
-        progress: Progress | None = ...,
-    ) -> None: ...
-    async def download(
-        self,
-        path: str | File,
-        to: Destination | None = None,
-        *,
-        overwrite: bool = False,
-        progress: Progress | None = None,
-    ) -> bytes | None:
-        """Return a workspace file's bytes, or write them `to` a local path or a binary file.
-
-        The destination gets the whole file or nothing. An existing one needs `overwrite`. Given a
-        `File`, it raises `RemoteFileChangedError` if that no longer has its size.
-        """
-        client = self._client
-        name = path.path if isinstance(path, File) else path
-        request = pb.DownloadFileRequest(session_id=self.id, path=name)
-
-        async def receive() -> None:
-            download.restart()
-            call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
-            try:
-                async for message in call:
-                    download.write(message.chunk)
-                    download.executable |= message.executable
-            finally:
-                call.cancel()
-
-        with Download(to, overwrite, progress) as download:
-            await _retrying(receive, client._retry(idempotent=True))
-            if isinstance(path, File):
-                download.check_size(path)
-            return await runtime.in_thread(download.finish)
-
-    async def list_files(self) -> list[File]:
-        """List the workspace's regular files by path, without their content."""
-        pages = await self._client._pages("ListFiles", pb.ListFilesRequest(session_id=self.id))
-        return [File.from_proto(file) for page in pages for file in page.files]
-
-    @runtime.enterable
-    async def fork(
-        self, *, labels: Mapping[str, str] | None = None, idle_timeout: float | None = None
-    ) -> "AsyncSession":
-        """Start an independent copy, with this session's files and variables.
-
-        The copy's `not_carried` names the variables that could not come along.
-
-        Either await this, or enter it with `async with`.
-        """
-        request = pb.ForkSessionRequest(session_id=self.id, labels=labels)
-        if idle_timeout is not None:
-            request.idle_timeout.CopyFrom(duration("idle_timeout", idle_timeout))
-        response = await self._client._call("ForkSession", request, timeout=None)
-        return AsyncSession(self._client, response.session)
-
-    async def snapshot(
-        self, *, labels: Mapping[str, str] | None = None, lifetime: float | None = None
-    ) -> Snapshot:
-        """Store the files and variables for `lifetime` seconds, or as long as the server allows."""
-        request = pb.CreateSnapshotRequest(session_id=self.id, labels=labels)
-        if lifetime is not None:
-            request.lifetime.CopyFrom(duration("lifetime", lifetime))
-        response = await self._client._call("CreateSnapshot", request, timeout=None)
-        return Snapshot.from_proto(response.snapshot)
-
-    async def pause(self) -> list[str]:
-        """Move to the store until the next call. Returns the variables that could not be kept."""
-        client, request = self._client, pb.PauseSessionRequest(session_id=self.id)
-        retry = client._retry(idempotent=True)
-        response = await client._call("PauseSession", request, retry, timeout=None)
-        return list(response.session.not_carried)
-
-    async def set_idle_timeout(self, seconds: float) -> None:
-        """Change how long the session lives with no call, counted from now."""
-        timeout = duration("idle_timeout", seconds)
-        request = pb.UpdateSessionRequest(session_id=self.id, idle_timeout=timeout)
-        await self._client._call("UpdateSession", request, self._client._retry(idempotent=True))
-
-    async def close(self) -> None:
-        """End the session with its processes and files. Does nothing if it has already ended."""
-        request = pb.DeleteSessionRequest(session_id=self.id)
-        with suppress(SessionNotFoundError):
-            await self._client._clean_up("DeleteSession", request)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        # A session that cannot be reached expires by itself, and must not hide the block's outcome.
-        with suppress(ExecutorError):
-            await self.close()
-
-    async def _exists(self) -> bool:
-        """Ask the server, which also restarts the idle clock."""
-        client, request = self._client, pb.GetSessionRequest(session_id=self.id)
-        try:
-            await client._call("GetSession", request, client._retry(idempotent=True))
-        except SessionNotFoundError:
-            return False
-        return True
-
-
-async def _retrying(attempt: Callable[[], Awaitable[T]], retry: Retry) -> T:
-    while True:
-        try:
-            return await attempt()
-        except grpc.RpcError as failure:
-            await runtime.sleep(retry.delay(failure))

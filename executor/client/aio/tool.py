@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 
 from executor.client import tool_text
 from executor.client.aio import runtime
-from executor.client.aio.client import AsyncClient, AsyncSession
+from executor.client.aio.client import AsyncClient
+from executor.client.aio.session import AsyncSession
 from executor.client.errors import (
     BadRequestError,
     ExecutorError,

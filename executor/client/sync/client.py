@@ -1,26 +1,24 @@
 # Generated from ../aio/client.py by scripts/unasync_client.py. Do not edit.
-"""The client and its sessions."""
+"""The client."""
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack, cast, overload
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
 from executor.client import proxies
 from executor.client.endpoint import CALL_TIMEOUT, TLS, Endpoint
-from executor.client.errors import BadRequestError, ExecutorError, SessionNotFoundError
+from executor.client.errors import BadRequestError, ExecutorError
 from executor.client.events import Event, EventReader
 from executor.client.files import saving
-from executor.client.files.file import File, Source
-from executor.client.files.transfer import Destination, Download, Progress, Upload
+from executor.client.files.file import File
 from executor.client.functions import function
 from executor.client.functions.answering import SyncAnswering
 from executor.client.grading import Case, GradeOptions, Grader, Report
-from executor.client.limits import Limits, ServerInfo, duration
+from executor.client.limits import Limits, ServerInfo
 from executor.client.request import (
     RunOptions,
     ask_for,
@@ -32,6 +30,7 @@ from executor.client.result import Result
 from executor.client.retry import CLEANUP_SECONDS, DEFAULT_RETRY_FOR, Retry
 from executor.client.snapshot import Snapshot
 from executor.client.sync import runtime
+from executor.client.sync.session import Session
 from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
@@ -101,7 +100,7 @@ class Client:
                 call.cancel()
 
         for request in grader.requests():
-            _retrying(functools.partial(send, request), self._retry(idempotent=False))
+            self._retrying(functools.partial(send, request), self._retry(idempotent=False))
         return grader.report()
 
     @runtime.enterable
@@ -116,7 +115,7 @@ class Client:
         snapshot: str | None = None,
         packages: Sequence[str] | None = None,
         hosts: Sequence[str] | None = None,
-    ) -> "Session":
+    ) -> Session:
         """Start a sandbox whose variables and files last from call to call.
 
         `labels` are for `sessions` to find it by. `rollback=False` does without the copy that
@@ -134,7 +133,7 @@ class Client:
         response = self._call("CreateSession", request, timeout=COPY_TIMEOUT)
         return Session(self, response.session)
 
-    def sessions(self, *, labels: Mapping[str, str] | None = None) -> list["Session"]:
+    def sessions(self, *, labels: Mapping[str, str] | None = None) -> list[Session]:
         """List the tenant's sessions that have all of these labels. It restarts no idle clock."""
         pages = self._pages("ListSessions", pb.ListSessionsRequest(labels=labels))
         return [Session(self, each) for page in pages for each in page.sessions]
@@ -148,7 +147,7 @@ class Client:
         """Remove a snapshot. Sessions that have started from it go on."""
         self._call("DeleteSnapshot", pb.DeleteSnapshotRequest(snapshot_id=snapshot_id))
 
-    def attach(self, session_id: str) -> "Session":
+    def attach(self, session_id: str) -> Session:
         """Take up an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
         response: pb.GetSessionResponse = self._call("GetSession", request)
@@ -175,6 +174,13 @@ class Client:
     def _retry(self, *, idempotent: bool) -> Retry:
         return Retry(self.address, self._retry_for, idempotent=idempotent)
 
+    def _retrying(self, attempt: Callable[[], T], retry: Retry) -> T:
+        while True:
+            try:
+                return attempt()
+            except grpc.RpcError as failure:
+                runtime.sleep(retry.delay(failure))
+
     def _call(
         self,
         method: str,
@@ -185,7 +191,7 @@ class Client:
     ) -> Any:
         """Make a unary call. By default it is sent again only if the server refused it."""
         send = getattr(self._connection.stub, method)
-        return _retrying(
+        return self._retrying(
             lambda: send(request, metadata=self._metadata, timeout=timeout),
             retry or self._retry(idempotent=False),
         )
@@ -212,7 +218,7 @@ class Client:
             if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
                 response = self._call("Execute", request, retry, timeout=None)
             else:
-                response = _retrying(lambda: self._execute_with_heartbeats(request), retry)
+                response = self._retrying(lambda: self._execute_with_heartbeats(request), retry)
         except ExecutorError:
             raise
         except runtime.Cancellation:
@@ -288,179 +294,3 @@ class Client:
                 client.attach(session_id).download(file, to, overwrite=overwrite)
 
         return fetch if session_id else None
-
-
-class Session:
-    """A sandbox whose variables and files last from call to call. A client makes it.
-
-    Its calls survive a broken connection, and never run twice. Leaving its block closes it.
-    """
-
-    def __init__(self, client: Client, session: pb.Session) -> None:
-        self._client = client
-        self.id = session.id
-        """A secret: whoever holds it can use the session."""
-        self.limits = Limits.from_proto(session.limits)
-        self.labels = dict(session.labels)
-        self.hosts = list(session.hosts)
-        """What each of its calls may reach."""
-        self.created_at = session.created_at.ToDatetime(UTC)
-        self.expires_at = session.expires_at.ToDatetime(UTC)
-        """If it stays idle. Like `paused`, as of when this object was made."""
-        self.paused = session.paused
-        self.not_carried = list(session.not_carried)
-        """The variables that a fork or a snapshot could not bring, such as an open connection."""
-
-    def run(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        """Run code after the earlier calls. Ctrl-C stops it and keeps variables."""
-        return self._client._run(execute_request(code, options, self.id), options.get("tools"))
-
-    def stream(self, code: str, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
-        """As `run`, yielding output as it appears and the `Result` last."""
-        return self._client._stream(execute_request(code, options, self.id), options.get("tools"))
-
-    def interrupt(self) -> None:
-        """Stop the running code as Ctrl-C would. Its call returns with status INTERRUPTED."""
-        self._client._call("InterruptSession", pb.InterruptSessionRequest(session_id=self.id))
-
-    def upload(
-        self, source: Source, path: str | None = None, *, progress: Progress | None = None
-    ) -> File:
-        """Write a local path, bytes, a binary file or a `File` to the workspace, or fail whole.
-
-        `path` defaults to the source's own name. `progress` is called on another thread.
-        """
-
-        def send(*, in_pieces: bool = False) -> pb.UploadFileResponse:
-            upload.restart(in_pieces=in_pieces)
-            try:
-                while not (sent := self._client._connection.upload(upload)).HasField("file"):
-                    upload.raise_local_error()
-                return sent
-            except grpc.RpcError as failure:
-                if in_pieces or proxies.http_status(cast(grpc.Call, failure)) != 413:
-                    raise
-            finally:
-                upload.raise_local_error()
-            return send(in_pieces=True)
-
-        with runtime.in_thread(Upload, self.id, source, path, progress) as upload:
-            response = _retrying(send, self._client._retry(idempotent=True))
-        return File.from_proto(response.file)
-
-    @overload
-    def download(self, path: str | File, *, progress: Progress | None = None) -> bytes: ...
-    @overload
-    def download(
-        self,
-        path: str | File,
-        to: Destination,
-        *,
-        overwrite: bool = ...,
-        progress: Progress | None = ...,
-    ) -> None: ...
-    def download(
-        self,
-        path: str | File,
-        to: Destination | None = None,
-        *,
-        overwrite: bool = False,
-        progress: Progress | None = None,
-    ) -> bytes | None:
-        """Return a workspace file's bytes, or write them `to` a local path or a binary file.
-
-        The destination gets the whole file or nothing. An existing one needs `overwrite`. Given a
-        `File`, it raises `RemoteFileChangedError` if that no longer has its size.
-        """
-        client = self._client
-        name = path.path if isinstance(path, File) else path
-        request = pb.DownloadFileRequest(session_id=self.id, path=name)
-
-        def receive() -> None:
-            download.restart()
-            call = client._connection.stub.DownloadFile(request, metadata=client._metadata)
-            try:
-                for message in call:
-                    download.write(message.chunk)
-                    download.executable |= message.executable
-            finally:
-                call.cancel()
-
-        with Download(to, overwrite, progress) as download:
-            _retrying(receive, client._retry(idempotent=True))
-            if isinstance(path, File):
-                download.check_size(path)
-            return runtime.in_thread(download.finish)
-
-    def list_files(self) -> list[File]:
-        """List the workspace's regular files by path, without their content."""
-        pages = self._client._pages("ListFiles", pb.ListFilesRequest(session_id=self.id))
-        return [File.from_proto(file) for page in pages for file in page.files]
-
-    @runtime.enterable
-    def fork(
-        self, *, labels: Mapping[str, str] | None = None, idle_timeout: float | None = None
-    ) -> "Session":
-        """Start an independent copy, with this session's files and variables.
-
-        The copy's `not_carried` names the variables that could not come along.
-        """
-        request = pb.ForkSessionRequest(session_id=self.id, labels=labels)
-        if idle_timeout is not None:
-            request.idle_timeout.CopyFrom(duration("idle_timeout", idle_timeout))
-        response = self._client._call("ForkSession", request, timeout=None)
-        return Session(self._client, response.session)
-
-    def snapshot(
-        self, *, labels: Mapping[str, str] | None = None, lifetime: float | None = None
-    ) -> Snapshot:
-        """Store the files and variables for `lifetime` seconds, or as long as the server allows."""
-        request = pb.CreateSnapshotRequest(session_id=self.id, labels=labels)
-        if lifetime is not None:
-            request.lifetime.CopyFrom(duration("lifetime", lifetime))
-        response = self._client._call("CreateSnapshot", request, timeout=None)
-        return Snapshot.from_proto(response.snapshot)
-
-    def pause(self) -> list[str]:
-        """Move to the store until the next call. Returns the variables that could not be kept."""
-        client, request = self._client, pb.PauseSessionRequest(session_id=self.id)
-        retry = client._retry(idempotent=True)
-        response = client._call("PauseSession", request, retry, timeout=None)
-        return list(response.session.not_carried)
-
-    def set_idle_timeout(self, seconds: float) -> None:
-        """Change how long the session lives with no call, counted from now."""
-        timeout = duration("idle_timeout", seconds)
-        request = pb.UpdateSessionRequest(session_id=self.id, idle_timeout=timeout)
-        self._client._call("UpdateSession", request, self._client._retry(idempotent=True))
-
-    def close(self) -> None:
-        """End the session with its processes and files. Does nothing if it has already ended."""
-        request = pb.DeleteSessionRequest(session_id=self.id)
-        with suppress(SessionNotFoundError):
-            self._client._clean_up("DeleteSession", request)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        # A session that cannot be reached expires by itself, and must not hide the block's outcome.
-        with suppress(ExecutorError):
-            self.close()
-
-    def _exists(self) -> bool:
-        """Ask the server, which also restarts the idle clock."""
-        client, request = self._client, pb.GetSessionRequest(session_id=self.id)
-        try:
-            client._call("GetSession", request, client._retry(idempotent=True))
-        except SessionNotFoundError:
-            return False
-        return True
-
-
-def _retrying(attempt: Callable[[], T], retry: Retry) -> T:
-    while True:
-        try:
-            return attempt()
-        except grpc.RpcError as failure:
-            runtime.sleep(retry.delay(failure))

@@ -30,7 +30,8 @@ from executor.client.limits import Limits
 from executor.client.request import RunOptions, execute_request, interrupt_request
 from executor.client.result import Result
 from executor.client.sync import runtime
-from executor.client.sync.client import Client, Session
+from executor.client.sync.client import Client
+from executor.client.sync.session import Session
 from executor.client.tool_text import Arguments, Reply
 from executor.v1 import executor_pb2 as pb
 

@@ -86,8 +86,7 @@ class Sessions:
         tenant = caller.tenant
         if not request.snapshot_id:
             session = self._new(self.new_id(), request, tenant)
-            # What a session will import is unknown, and it pays for only one fork.
-            async with self._furnish(session, patient=False):
+            async with self._furnish(session):
                 return session
         store = self.stored().store
         entry, record = await snapshots.find(store, tenant, request.snapshot_id)
@@ -206,15 +205,11 @@ class Sessions:
         return session
 
     @contextlib.asynccontextmanager
-    async def _furnish(
-        self, session: Session, *, patient: bool = True
-    ) -> AsyncIterator[saves.Filling]:
-        """Gives a session a sandbox, once the block has filled it.
-
-        A copy is `patient` for the full template, without which its imports cost its own memory.
-        """
+    async def _furnish(self, session: Session) -> AsyncIterator[saves.Filling]:
+        """Gives a session a sandbox, once the block has filled it."""
+        # What a session will import is unknown, and it pays for only one fork.
         sandbox = await self._scheduler.take_lasting_sandbox(
-            session.tenant, templates.FULL, session.limits, patient=patient
+            session.tenant, templates.FULL, session.limits
         )
         try:
             live = Lease(sandbox, Changes(sandbox, lasting=True), Background(sandbox))

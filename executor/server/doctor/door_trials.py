@@ -13,9 +13,8 @@ from pydantic import SecretStr
 from executor.engine.local import LocalService
 from executor.engine.refusal import Refusal
 from executor.engine.service import Caller
+from executor.server.settings import Settings
 from executor.v1 import executor_pb2 as pb
-
-from .settings import Settings
 
 _NAME = "executor_doctor"
 _WHEEL = f"{_NAME}-1-py3-none-any.whl"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from executor.cli.terminal import note, printable
+from executor.cli.common.terminal import note, printable
 from executor.client import File, FilesNotSavedError, Result, Session
 from executor.client.files.file import stored_path
 from executor.client.files.saving import place, save_all

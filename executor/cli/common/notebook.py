@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from executor.cli.connection import Failure
-from executor.cli.terminal import note
+from executor.cli.common.connection import Failure
+from executor.cli.common.terminal import note
 from executor.client import Result, Session, Status
 from executor.v1 import executor_pb2 as pb
 

@@ -12,10 +12,11 @@ from executor.engine.service import Caller
 from executor.sandbox.errors import HostError, SandboxError
 from executor.sandbox.host import diagnosis
 from executor.sandbox.host.setup import CGROUP_REMEDY, Host
+from executor.server import access, assembly
+from executor.server.settings import Settings
 from executor.v1 import executor_pb2 as pb
 
-from . import access, assembly, door_trials
-from .settings import Settings
+from . import door_trials
 
 _PRIVILEGES = """
 import ctypes

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from executor.cli.connection import FILE
+from executor.cli.common.connection import FILE
 from executor.client import Limits
 
 SECONDS = click.FloatRange(min=0, min_open=True)

@@ -1,0 +1,1 @@
+"""`executor doctor`: tries each protection on this host."""
