@@ -114,7 +114,9 @@ def test_a_full_server_keeps_its_callers_waiting_and_a_stopping_one_sends_them_o
         fill()
         server.process.terminate()
         wait_until(lambda: web.get("/health").status_code == 503)
-        assert web.post("/run_code", json={"code": "", "language": "python"}).status_code == 504
+        wait_until(lambda: web.post("/v1/execute", json={}).status_code == 503)
+        empty = {"code": "", "language": "python"}
+        wait_until(lambda: web.post("/run_code", json=empty).status_code == 504)
         server.process.terminate()
 
 
