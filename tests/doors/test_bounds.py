@@ -10,6 +10,8 @@ from unittest import mock
 import grpc
 import pytest
 
+from executor import ServerBusyError
+from executor.client.functions import answering, function
 from executor.engine import scheduler
 from executor.engine.doors import passage, room
 from executor.engine.service import Caller
@@ -17,6 +19,7 @@ from executor.engine.sharing.counts import OwnCounts
 from executor.engine.sharing.shares import Shares
 from executor.guest.protocol import frames
 from executor.guest.protocol.doors import Invoke
+from executor.v1 import executor_pb2 as pb
 from tests.doors.test_functions import RAW, answer, next_call
 from tests.support import MIB, refusal, start_server, wait_until
 
@@ -125,3 +128,25 @@ def test_a_stalled_question_or_answer_gives_its_room_back(monkeypatch):
     with pytest.raises(TimeoutError):
         asyncio.run(converse(question))
     assert (sizes, budget.total) == ([len(question) + MIB], 0)
+
+
+@pytest.mark.parametrize("kind", [answering.SyncAnswering, answering.AsyncAnswering])
+def test_a_refused_large_answer_holds_back_only_the_large_ones(kind):
+    sent = []
+
+    def send(request):
+        sent.append(request.id)
+        if request.id != "small":
+            raise ServerBusyError("unread")
+        return asyncio.sleep(0) if kind is answering.AsyncAnswering else None
+
+    async def main():
+        functions = function.collect({"large": lambda: "x" * 70_000, "small": lambda: ""})
+        with contextlib.closing(kind(functions, send)) as answers:
+            for id in "abc":
+                answers.take(pb.ToolCall(id=id, name="large", arguments_json="{}"))
+            answers.take(pb.ToolCall(id="small", name="small", arguments_json="{}"))
+            await asyncio.to_thread(wait_until, lambda: "small" in sent and len(sent) > 3)
+
+    asyncio.run(main())
+    assert len(set(sent)) == 2

@@ -1,6 +1,7 @@
 """Runs each function that one execution calls, once, and brings the answer to the server."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -26,6 +27,7 @@ from .function import Function, raised, returned
 
 _AT_ONCE = 32  # as many as the server lets out
 _PAUSE_SECONDS = 0.2
+_LARGE_BYTES = 64 << 10
 # The channel has been closed, too.
 _FAILURES = (ExecutorError, ValueError, grpc.aio.UsageError)
 
@@ -38,6 +40,8 @@ class _Answering:
         self._seen: set[str] = set()
         self._threads = ThreadPoolExecutor(_AT_ONCE, "executor-tool")
         self._running: set[asyncio.Task[None] | Future[Any]] = set()
+        # Large answers go one at a time: each costs the server memory, even if it is refused.
+        self._sending, self._sending_async = threading.Lock(), asyncio.Lock()
         self._closed = False
 
     def take(self, call: pb.ToolCall) -> None:
@@ -85,13 +89,14 @@ class SyncAnswering(_Answering):
             answer = returned(call, value)
         except BaseException as error:
             answer = raised(call, error)
-        while answer is not None and not self._closed:
-            try:
-                self._send(answer)
-                return
-            except _FAILURES as failure:
-                answer = self._after(failure, call, answer)
-                time.sleep(_PAUSE_SECONDS)
+        with self._sending if _is_large(answer) else contextlib.nullcontext():
+            while answer is not None and not self._closed:
+                try:
+                    self._send(answer)
+                    return
+                except _FAILURES as failure:
+                    answer = self._after(failure, call, answer)
+                    time.sleep(_PAUSE_SECONDS)
 
 
 class AsyncAnswering(_Answering):
@@ -111,13 +116,18 @@ class AsyncAnswering(_Answering):
             answer = returned(call, await value if inspect.isawaitable(value) else value)
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             answer = raised(call, error)
-        while answer is not None and not self._closed:
-            try:
-                await self._send(answer)
-                return
-            except _FAILURES as failure:
-                answer = self._after(failure, call, answer)
-                await asyncio.sleep(_PAUSE_SECONDS)
+        async with self._sending_async if _is_large(answer) else contextlib.nullcontext():
+            while answer is not None and not self._closed:
+                try:
+                    await self._send(answer)
+                    return
+                except _FAILURES as failure:
+                    answer = self._after(failure, call, answer)
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+
+def _is_large(answer: pb.AnswerToolCallRequest) -> bool:
+    return answer.ByteSize() > _LARGE_BYTES
 
 
 def _in_context(context: contextvars.Context, bound: Callable[[], object]) -> object:
