@@ -63,7 +63,9 @@ class Handlers:
                     finally:
                         stall.cancel()
         except (Refusal, errors.LinkError) as error:
-            await context.abort(*errors.to_grpc(error))
+            # gRPC keeps the abort in a cycle, which would hold the request until a collection.
+            request = None
+            await context.abort(*errors.to_grpc(error.with_traceback(None)))
         return None
 
     def enter(self, context: Context) -> Caller:
