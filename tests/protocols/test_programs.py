@@ -86,7 +86,7 @@ def test_a_bad_request_is_no_verdict(web, fields, named):
 
 
 def test_a_full_server_keeps_its_callers_waiting_and_a_stopping_one_sends_them_on():
-    flags = [*HTTP, "--max-running", 1, "--max-queued", 0, "--shards", 1]
+    flags = [*HTTP, "--max-running", 1, "--max-queued", 0]
     prefix = with_constants(server__http__exchange__HEARTBEAT_SECONDS=0.5)
     with (
         start_server(*flags, prefix=prefix) as server,

@@ -117,7 +117,7 @@ class Front:
             shard = min(in_turn, key=lambda each: (not each.working, each.calls))
         if not (self._keepers or shard.is_up):
             raise Refusal(Reason.NOT_SERVING, "the server is starting or stopping")
-        if rpc in _RUNS_CODE:
+        if rpc in _RUNS_CODE and self._keepers:  # in a drain, the shard's refusal says more
             caller.until_answered.callback(self._queue.enter(caller.tenant, request.ByteSize()))
         return shard
 
