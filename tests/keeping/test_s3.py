@@ -1,6 +1,8 @@
 """Replicas that share a bucket."""
 
+import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import secrets
@@ -11,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from executor import Client, ExecutorError
+from executor.engine.store.objects import Objects
 from tests.keeping import s3
 from tests.keeping.stores import start_with_store, value
 from tests.replicas.fleet import Link, start_replica
@@ -147,3 +150,23 @@ def test_a_mistake_in_the_settings_is_logged_and_not_told_to_callers(bucket, sto
         with pytest.raises(ExecutorError, match=r"^the store does not answer$"):
             session.snapshot()
         assert bucket in server.logged("the store has failed")[-1]["cause"]
+
+
+def test_cancelled_listings_leave_the_store_usable(bucket, monkeypatch):
+    """A call cancels a save at any point. Each round has a new pool of connections to spoil."""
+
+    async def cancel_one(delay):
+        objects = Objects(s3.BUCKET)
+        listing = asyncio.create_task(objects.list("a"))
+        await asyncio.sleep(delay)
+        listing.cancel()
+        await asyncio.wait([listing])
+        await asyncio.sleep(0.01)
+        del listing
+        gc.collect(1)
+        assert await objects.list("a") == []
+
+    for name, text in s3.environment(bucket).items():
+        monkeypatch.setenv(name, text)
+    for number in range(40):
+        asyncio.run(cancel_one(number / 10_000))

@@ -23,6 +23,7 @@ from executor.sandbox.errors import HostError
 _LAYOUT = "v1"
 _READ_BYTES = 4 << 20
 _REQUEST_SECONDS = 30
+_LISTING_SECONDS = 300  # for all of its requests, each of which obstore gives 30 s
 _log = logging.getLogger(__name__)
 
 
@@ -94,15 +95,13 @@ class Objects:
             yield bytes(chunk)
 
     async def list(self, prefix: str) -> list[Listed]:
-        found, now = [], time.time()
         with _failures():
-            pages = obstore.list(self._store, prefix or None, chunk_size=1000)
-            while page := await _soon(anext(pages, None)):
-                found += [
-                    Listed(each["path"], each["size"], now - each["last_modified"].timestamp())
-                    for each in page
-                ]
-        return found
+            # No name may hold the stream. If Python is the last to let go of one that was cancelled
+            # in mid-request, obstore panics, and its pool of connections fails from then on.
+            listing = obstore.list(self._store, prefix or None).collect_async()
+            found = await asyncio.wait_for(listing, _LISTING_SECONDS)
+        now = time.time()
+        return [Listed(e["path"], e["size"], now - e["last_modified"].timestamp()) for e in found]
 
     async def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _failures(but=FileNotFoundError):
