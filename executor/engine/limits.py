@@ -29,6 +29,8 @@ class LimitPolicy:
 
     def within(self, quota: Quota) -> "LimitPolicy":
         """For one tenant. A lower maximum lowers the default too."""
+        if not quota.model_fields_set:
+            return self
         memory = min(filter(None, (quota.max_memory, quota.memory)), default=None)
         bounds = {"memory_bytes": memory, "disk_bytes": memory and memory // 2}
         bounds |= {"cpu_cores": quota.max_cores, "processes": quota.max_processes}  # type: ignore[dict-item]

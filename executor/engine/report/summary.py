@@ -74,6 +74,8 @@ def _transcript(
     streams: tuple[Output, Output], displays: list[shown.Shown], shares: list[int]
 ) -> bytes:
     """What was printed and displayed, in order. Between two displays, stdout is before stderr."""
+    if not any(shares):
+        return b""
     places = [each.place for each in displays]
     printed = [
         stream.pieces(shares[n], [place[n] for place in places])

@@ -28,7 +28,7 @@ class Background:
         interpreter = self._sandbox.interpreter
         own = interpreter.own_pids
         self.roots = [pid for pid in processes.children(interpreter.pids) if pid not in own]
-        self._family = self._survey()
+        self._family = self._survey() if self.roots else {}
 
     def has_lost_a_process(self) -> bool:
         """Since it was noted or last asked. If not, a kill for memory hit the present call."""

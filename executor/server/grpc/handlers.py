@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -37,12 +36,17 @@ class Handlers:
         handlers: dict[str, Any] = {}
         for name, rpc in RPCS.items():
             kind = "stream_stream" if rpc.server_streaming else "stream_unary"
-            handlers[name] = getattr(grpc, f"{kind}_rpc_method_handler")(
-                functools.partial(self._handle, rpc)
-            )
+            handlers[name] = getattr(grpc, f"{kind}_rpc_method_handler")(self._handler(rpc))
         return handlers
 
-    async def _handle(self, rpc: MethodDescriptor, _: object, context: Context) -> bytes | None:
+    def _handler(self, rpc: MethodDescriptor) -> Any:
+        # Not a partial, which gRPC would take apart anew for each call.
+        async def handle(_: object, context: Context) -> bytes | None:
+            return await self._handle(rpc, context)
+
+        return handle
+
+    async def _handle(self, rpc: MethodDescriptor, context: Context) -> bytes | None:
         try:
             caller = self.enter(context)
             if (request := await self.read(rpc.input_type, context, caller)) is None:

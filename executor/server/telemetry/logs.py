@@ -12,6 +12,7 @@ from executor.engine.sharing import patrol
 from executor.v1 import executor_pb2 as pb
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_encode = json.JSONEncoder(default=str).encode
 _log = logging.getLogger(__name__)
 
 
@@ -25,7 +26,7 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return _encode(line)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -35,6 +36,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def configure(level: str) -> None:
+    # There is a line for each call, and none shows where or in which thread it was written.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
     handler.addFilter(_is_news)
