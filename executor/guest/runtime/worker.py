@@ -28,6 +28,7 @@ _SAVED = {1: places.TO_SERVER + 1, 2: places.TO_SERVER + 2}
 _EMPTY = places.TO_SERVER + 3
 _KEPT = [places.FROM_SERVER, places.TO_SERVER, *_SAVED.values(), _EMPTY]
 _EMPTY_FILE = os.path.join(os.path.dirname(__file__), "empty")
+_AN_ORDER = frames.encode(0, Run("cell", "", "", 0, 0, has_stdin=False, is_last=True))
 # Each runs code, and returns its exit code or raises.
 _RUNNERS: dict[str, Callable[[str], int]] = {
     "cell": cell.run,
@@ -91,6 +92,9 @@ def _warm_up(with_pandas: bool) -> None:
 
 def _touch_pages() -> None:
     """Copies, ahead of need, the pages that any execution writes to."""
+    for _, order in frames.Decoder(len(_AN_ORDER)).feed(_AN_ORDER):
+        assert isinstance(order, Run)
+        restart.is_needed(order)
     _attach_streams(None)
     _interruptibly(cell.warm_up, in_script=False)
     _flush()

@@ -2,6 +2,7 @@
 # "executor-store" has EXECUTOR_STORE=s3://BUCKET and the AWS_* variables: see docs/keeping.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+resources: [replicas.yaml]
 patches:
   - target: {kind: Deployment, name: executor}
     patch: |
@@ -20,6 +21,7 @@ patches:
                   # Sessions move to another replica, so there is no need to wait for their end.
                   - {name: EXECUTOR_DRAIN_SESSIONS, value: "false"}
                   - {name: EXECUTOR_SHUTDOWN_GRACE, value: "120"}
+                  - {name: EXECUTOR_REPLICAS, value: "executor-replicas:50051"}
   # DNS, and HTTPS to anything but link-local addresses. Narrow it to your bucket's, if you can.
   - target: {kind: NetworkPolicy, name: executor}
     patch: |
