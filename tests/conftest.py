@@ -1,5 +1,6 @@
 import ast
 import os
+import signal
 
 import pytest
 
@@ -25,6 +26,8 @@ NEEDS = {
 }
 # Or a test that looks at a server's processes would depend on the size of the machine.
 os.environ.setdefault("EXECUTOR_SHARDS", "1")
+# A shell's background job ignores SIGINT, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

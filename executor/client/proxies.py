@@ -7,6 +7,8 @@ from typing import Any
 import grpc
 
 _HTTP_STATUS = re.compile(r"Received http2 header with status: (\d{3})")
+# A page, and a reset of the request's unread rest. gRPC may report these in place of the status.
+_REFUSED_UNREAD = re.compile(r"Data frame with END_STREAM.*RST_STREAM with error code 0\b")
 _CUT_OFF = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL)
 
 
@@ -17,8 +19,9 @@ def name_in(metadata: Iterable[tuple[str, Any]] | None) -> str:
 
 def http_status(call: grpc.Call) -> int | None:
     """The server answers in gRPC, so a plain HTTP status is always another's."""
-    found = _HTTP_STATUS.search(call.details() or "")
-    return int(found[1]) if found else None
+    if found := _HTTP_STATUS.search(call.details() or ""):
+        return int(found[1])
+    return 413 if _REFUSED_UNREAD.search(call.details() or "") else None
 
 
 def explain(call: grpc.Call, address: str) -> tuple[str, bool] | None:

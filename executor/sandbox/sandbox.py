@@ -231,7 +231,7 @@ class Sandbox:
         if self._checkpoints_allowed:
             # What the worker frees or rewrites, the copy still holds. That is not the code's doing.
             with contextlib.suppress(OSError):
-                used = min(self.meter.recent_memory_bytes() + _COPY_BYTES, limit)
+                used = min(self.meter.memory_bytes(exact_above=16 << 20) + _COPY_BYTES, limit)
                 if not self.checkpoint_bytes // 2 < used <= self.checkpoint_bytes:
                     self.checkpoint_bytes = min(used + used // 4, limit)
                 self._apply()

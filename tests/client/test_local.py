@@ -96,7 +96,7 @@ def test_the_clients_and_their_commands_need_nothing_of_linux():
     commands = ("run", "repl", "session", "upload", "download", "health")
     modules = imported_by("import " + ", ".join(f"executor.cli.{name}" for name in commands))
     ours = {name.split(".")[1] for name in modules if name.startswith("executor.")}
-    assert ours == {"access", "api", "cli", "client", "v1"}
+    assert ours == {"access", "api", "cli", "client", "languages", "v1"}
     assert not modules & {"IPython", "psutil", "uvloop", "nsjail", "pyseccomp"}
 
 

@@ -30,7 +30,8 @@ def test_seccomp_answers_as_the_jail_does():
     assert answers("ioctl") == answers("setsockopt") == answers("setgroups") == [("allow", {})]
     assert answers("splice") == answers("sendfile") == [(errno.EINVAL, {})]
     assert answers("io_uring_setup") == answers("ptrace") == answers("syncfs") == []
-    kinds = [{0: 1}, {0: 16, 2: 0}, {0: 2}, {0: 10}]
+    # The first is the server's own, to ask which user has a connection.
+    kinds = [{0: 16, 2: 4}, {0: 1}, {0: 16, 2: 0}, {0: 2}, {0: 10}]
     assert answers("socket") == [("allow", kind) for kind in kinds]
 
 

@@ -100,10 +100,8 @@ def test_another_name_gets_nothing_through_a_replica(other, far):
 
 
 def test_the_owners_errors_keep_their_reasons(other, far):
-    assert refusal(far.run, "1", language="cobol") == (
-        "BAD_REQUEST",
-        "language must be python or bash, not 'cobol'",
-    )
+    reason, message = refusal(far.run, "1", language="cobol")
+    assert reason == "BAD_REQUEST" and message.endswith("not 'cobol'")
     assert refusal(far.download, "missing")[0] == "FILE_NOT_FOUND"
     assert refusal(far.upload, "a", b"abc", size=4)[0] == "BAD_REQUEST"
     assert refusal(far.stub.UploadFile, iter([]), **far.options)[0] == "BAD_REQUEST"

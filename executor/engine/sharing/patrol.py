@@ -23,7 +23,7 @@ _GROWTH_BYTES_A_SECOND = 2 << 30  # on one core
 # With no room left a sandbox still gets this, once, so that it can run code that frees memory.
 _SLACK_BYTES = 8 << 20
 _IDLE_EACH_ROUND = 64
-_LOG_SECONDS = 60
+_LOG_SECONDS, _SPINNING_SECONDS = 60, 3
 # Of the machine, for all that idle sessions run in the background.
 _IDLE_PART = 0.25
 SERVER, QUOTA = "the server ran out of memory", "the tenant's memory quota ran out"
@@ -36,6 +36,7 @@ class _Held:
     sandbox: Sandbox
     memory_bytes: int = 0
     cpu_ns: int = 0
+    computed_at: float = -math.inf
     kills: int | None = None  # since it went idle
 
 
@@ -209,7 +210,11 @@ class Patrol:
             self._charge_cpu(held)
         for held in idle:
             computes = self._charge_cpu(held)
-            (self._spinning.add if computes else self._spinning.discard)(held)
+            if computes:
+                held.computed_at = self._last_full_round
+            # One that is being held back stands still for a while.
+            spins = self._last_full_round - held.computed_at < _SPINNING_SECONDS
+            (self._spinning.add if spins else self._spinning.discard)(held)
             if computes or held.kills is None:
                 self._note_kills(held)
         spinning = len(self._spinning) + self.elsewhere.spinning

@@ -27,6 +27,7 @@ from .meter import Allowance
 _PERIOD_SECONDS = 0.02
 _IDLE_PERIOD_SECONDS = 0.25  # for a sandbox that has used no CPU for a second
 _BURST_SECONDS = 0.1
+_CHECKPOINT_PROCESSES = 2  # the copy, and after a rollback the new worker's parent
 _SIZES = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 _log = logging.getLogger(__name__)
 
@@ -60,11 +61,13 @@ class _Watched:
         # Room for reserves that are never touched, such as thread stacks. This only stops a
         # single allocation so large that it would outrun the sampling.
         room = status[b"VmData"] + 4 * self._allowance.memory_bytes + (4 << 30)
-        limits = {resource.RLIMIT_NPROC: self._allowance.processes, resource.RLIMIT_DATA: room}
+        tasks = self._allowance.processes + _CHECKPOINT_PROCESSES
+        limits = {resource.RLIMIT_NPROC: tasks, resource.RLIMIT_DATA: room}
         for kind, most in limits.items():
             hard = resource.prlimit(pid, kind)[1]
             most = most if hard == resource.RLIM_INFINITY else min(most, hard)
             resource.prlimit(pid, kind, (most, most))
+        _limit_processes(worker, self._allowance.processes)
         with self._lock:
             self._inherited, self._workspace = status[b"RssAnon"], workspace
             self._workers.append(worker)
@@ -74,6 +77,9 @@ class _Watched:
         with self._lock:
             if not self._allowance or allowance.cpu_cores > self._allowance.cpu_cores:
                 self._cpu_debt, self._busy_at = 0, time.monotonic()
+            if self._allowance and allowance.processes != self._allowance.processes:
+                for worker in self._workers:
+                    _limit_processes(worker, allowance.processes)
             self._allowance = allowance
 
     def cpu_ns(self) -> int:
@@ -171,12 +177,17 @@ class _Watched:
         stale = self._busy_at > self._weighed_at and self._sampled_at - self._weighed_at > 0.2
         if stale or abs(resident - self._resident) > 1 << 20:
             pages: collections.Counter[bytes] = collections.Counter()
-            for pid, _ in members:
-                pages.update(_sizes(pid, "smaps_rollup"))
+            forked = 0  # the most that one has taken, and now shares with a fork or a checkpoint
+            for (pid, _), status in statuses.items():
+                pages.update(own := _sizes(pid, "smaps_rollup"))
+                if own:
+                    taken = min(status[b"RssAnon"], own[b"Anonymous"]) - self._inherited
+                    forked = max(forked, taken - own[b"Private_Dirty"])
             self._shared = pages[b"Pss_Shmem"]
             # Pages that the code shares with its own forks are private to none of them.
             self._private = sum(status[b"VmPTE"] for status in statuses.values()) + max(
-                pages[b"Private_Dirty"] - self._shared, pages[b"Pss_Anon"] - self._inherited, 0
+                max(pages[b"Private_Dirty"] - self._shared, 0) + forked,
+                pages[b"Pss_Anon"] - self._inherited,
             )
             self._resident, self._weighed_at = resident, self._sampled_at
         self._largest = max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
@@ -217,6 +228,13 @@ class Watchdog:
                     # A sandbox that cannot be measured does not go on, and the others stay watched.
                     _log.warning("cannot sample a sandbox", extra={"cause": repr(error)})
                     sandbox.give_up()
+
+
+def _limit_processes(worker: Interpreter, most: int) -> None:
+    if worker.alive:
+        with contextlib.suppress(ProcessLookupError):
+            hard = resource.prlimit(worker.pids[0], resource.RLIMIT_NPROC)[1]
+            resource.prlimit(worker.pids[0], resource.RLIMIT_NPROC, (min(most, hard), hard))
 
 
 def _sizes(pid: int, name: str) -> collections.Counter[bytes]:

@@ -3,9 +3,11 @@
 import contextlib
 import http.server
 import io
+import tempfile
 import threading
 import zipfile
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
@@ -59,14 +61,14 @@ class _Site(http.server.BaseHTTPRequestHandler):
 
 
 class Trials:
-    def __init__(self, given: Settings, address: str, other_port: int) -> None:
+    def __init__(self, given: Settings, address: str, other_port: int, cache: Path | None) -> None:
         self._given, self._address, self._other_port = given, address, other_port
         # The operator's, with the doctor's site listed, and as the index if there is none.
         changes: dict[str, object] = {"allow_host": [*given.allow_host, address]}
         if given.package_index:
             changes["allow_package"] = []
-        elif not given.allow_package:
-            changes["package_index"] = SecretStr(f"http://{address}/")
+        elif cache and not given.allow_package:
+            changes |= {"package_index": SecretStr(f"http://{address}/"), "package_cache": cache}
         self.settings = given.model_copy(update=changes)
 
     async def run(self, engine: LocalService) -> AsyncIterator[tuple[bool, str, str]]:
@@ -79,6 +81,8 @@ class Trials:
             problem = await _try(engine, "", packages=[f"{_NAME}==0.0.0.0.1"])
             answered = "No solution found" in problem and "credentials" not in problem
             yield answered, "packages", "the index answers" if answered else problem
+        elif not self.settings.package_index:
+            yield False, "packages", "shut, and there is no temporary folder in which to try them"
         else:
             problem = await _try(engine, f"import {_NAME}", packages=[_NAME])
             yield not problem, "packages", problem or "shut, and would work with --package-index"
@@ -97,10 +101,14 @@ def prepare(settings: Settings) -> Iterator[Trials]:
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Site) as site,
         http.server.HTTPServer(("127.0.0.1", 0), _Site) as unlisted,
+        contextlib.ExitStack() as stack,
     ):
+        cache = None
+        with contextlib.suppress(OSError):
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         threading.Thread(target=site.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield Trials(settings, f"127.0.0.1:{site.server_port}", unlisted.server_port)
+            yield Trials(settings, f"127.0.0.1:{site.server_port}", unlisted.server_port, cache)
         finally:
             site.shutdown()
 
