@@ -65,7 +65,7 @@ $(BIN)/pip:
 $(VENV)/has-%: pyproject.toml requirements.lock | $(BIN)/pip
 	@echo "Installing into $(VENV). This takes a minute or two." >&2
 	@$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[data,$*]'
-	@touch $@
+	@touch $@ $(if $(filter dev,$*),$(VENV)/has-test)
 
 # Stubs from this release import under protobuf 5.29, 6 and 7. Newer releases' do not.
 $(STUB_TOOLS)/ready:

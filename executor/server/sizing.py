@@ -74,10 +74,9 @@ def size(settings: Settings, machine: Machine) -> Sizing:
 
     running = settings.max_running or 8 * math.ceil(machine.cores)
     queued = MOST_QUEUED if settings.max_queued is None else settings.max_queued
-    # Half of the descriptors are left for connections.
+    # A quarter of the descriptors is left for connections, and for tenants below their share.
     descriptors = _raise_descriptor_limit()
-    # Tenants who are below their share may pass a bound by half.
-    room = descriptors // 2 // _DESCRIPTORS_EACH * 2 // 3 - running - 4 * settings.spares
+    room = descriptors * 3 // 4 // _DESCRIPTORS_EACH - running - 4 * settings.spares
     sessions = settings.max_sessions
     idle = 3600.0 if settings.store == NO_STORE else 3 * 86400.0
     return Sizing(
