@@ -29,6 +29,8 @@ def load(libraries: list[str]) -> None:
         _use_sympy(sys.modules["sympy"])
     if "matplotlib.pyplot" in sys.modules:
         _use_matplotlib(sys.modules["matplotlib.pyplot"])
+    if scalers := sys.modules.get("sklearn.preprocessing"):
+        scalers.StandardScaler().fit([[0], [1]])  # the first fit reads every package's metadata
     use_pandas()
     sys.setrecursionlimit(recursion_limit)  # which some raise
     sys.path_hooks.insert(0, _find_afresh)
