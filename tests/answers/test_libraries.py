@@ -35,9 +35,11 @@ def test_savefig_after_show_saves_what_was_shown(api_session):
         assert not is_red(files(api_session.run(f"{other}; plt.savefig('a.png')"))["a.png"])
 
 
-def test_a_letter_comes_from_any_font_that_has_it(api):
-    # Only STIX, which comes with matplotlib, has this one.
-    response = api.run(PLOT + "plt.title('\u29c4', weight='bold'); plt.xlabel('\u29c4 $x$');")
+# Of the fonts that come with matplotlib, only STIX has the first, and only DejaVu Serif the second.
+@pytest.mark.parametrize("letter", ["\u29c4", "\u1d6b"])
+def test_a_letter_comes_from_any_font_that_has_it(api, letter):
+    labels = "plt.title('?', weight='bold'); plt.xlabel('? $x$'); plt.ylabel('$? x$');"
+    response = api.run(PLOT + labels.replace("?", letter))
     assert response.code_output == "[Image shown: image/png]\n"
 
 

@@ -51,7 +51,7 @@ def _candidates() -> Iterable[str]:
 
     def rank(font: font_manager.FontEntry) -> tuple[object, ...]:
         plain = (font.style, font.weight, font.stretch) == ("normal", 400, "normal")
-        return not plain, font.name != "DejaVu Sans", font.fname != cjk(), font.fname
+        return not plain, font.name != "DejaVu Sans", font.fname != cjk(), font.name
 
     # These draw something else in the place of a letter.
     misleading = ("Last Resort", "cm", "STIXNonUnicode", "STIXSize")

@@ -1,6 +1,7 @@
 """Has matplotlib draw each letter in whichever font has it, and name the rest in one line."""
 
 import functools
+import os
 import sys
 from dataclasses import replace
 from typing import Any
@@ -79,8 +80,9 @@ def adjust_mathtext(mathtext: Any) -> None:
     get_glyph = mathtext.UnicodeFonts._get_glyph
 
     def get_any_glyph(self: Any, name: str, kind: str, symbol: str, *rest: Any) -> Any:
-        # It has the letters of DejaVu and STIX, in the formula's own style.
-        if (path := _font_of.get(symbol)) and "DejaVu" not in path and "STIX" not in path:
+        # It has DejaVu Sans's letters, in the right style, and between the dollars STIX's too.
+        has = ("DejaVuSans.",) if name == "default" else ("DejaVuSans.", "STIXGeneral")
+        if (path := _font_of.get(symbol)) and not os.path.basename(path).startswith(has):
             return self._get_font(path), ord(symbol), False
         return get_glyph(self, name, kind, symbol, *rest)
 
