@@ -1,6 +1,7 @@
 """Finds and signals the processes of a sandbox, by their ids on the host."""
 
 import contextlib
+import mmap
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ from executor.guest.boot import linux
 
 # Any other error, such as no descriptor being left, must not pass for a process that has ended.
 GONE = (FileNotFoundError, ProcessLookupError)
-_SIGNALLED = 0x400  # in the flags of a process that a signal is ending
+_EXITING, _SIGNALLED = 0x4, 0x400  # in the flags of a process
 _SHARED_MAPPING = re.compile(rb"s \w+ \w+:\w+ (\d+) ")
 
 
@@ -75,6 +76,7 @@ class Stat(NamedTuple):
     # Of the children that it has collected, so it grows with each of them.
     childrens_faults: int
     killed: bool
+    exiting: bool
 
 
 def stat(pid: int | str) -> Stat | None:
@@ -82,14 +84,23 @@ def stat(pid: int | str) -> Stat | None:
         state, *fields = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     except (*GONE, ValueError):
         return None
-    killed = int(fields[5]) & _SIGNALLED or int(fields[27]) >> signal.SIGKILL - 1 & 1
-    return Stat(state, int(fields[16]), int(fields[7]), bool(killed))
+    flags, pending = int(fields[5]), int(fields[27])
+    killed = bool(flags & _SIGNALLED or pending >> signal.SIGKILL - 1 & 1)
+    return Stat(state, int(fields[16]), int(fields[7]), killed, bool(flags & _EXITING))
 
 
 def is_zombie(pid: int) -> bool:
     found = stat(pid)
     # The first thread may have ended before the rest.
     return found is None or (found.state == b"Z" and found.threads <= 1)
+
+
+def is_ending(pid: int) -> bool:
+    """Whether it is about to give its memory back, or is doing so."""
+    found = stat(pid)
+    if found is None or found.state == b"Z":  # its other threads may live on
+        return found is not None and found.killed and found.threads > 1
+    return found.killed or found.exiting
 
 
 def is_runnable(thread: str) -> bool:
@@ -111,6 +122,12 @@ def inner_pid(pid: int) -> int | None:
             read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()[-1]
         )
     return None
+
+
+def resident_bytes(pid: int | str) -> int:
+    with contextlib.suppress(*GONE, IndexError):
+        return int(read(f"/proc/{pid}/statm").split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def private_bytes(pid: int) -> int:

@@ -52,7 +52,7 @@ class Sandbox:
         self._rolls_back, self._checkpoints_allowed = False, True
         self.checkpoint_bytes = 0  # by which the limit is raised for the copy
         self._renewal: asyncio.TimerHandle | None = None
-        self.own_kills, self._victim = 0, 0
+        self.own_kills = 0
         self.closed = False
         self.on_close: list[Callable[[], None]] = []
         # Run last first, once the processes are gone.
@@ -167,22 +167,24 @@ class Sandbox:
         if self.checkpoint_bytes and checkpoints and self.interpreter.alive:
             over = self.meter.memory_bytes(exact_above=limit) - limit
             kept = checkpoints.private_bytes() if over > 0 else None
-            # Measured again, since the copy's share may have grown meanwhile, or both have fallen.
-            if kept is not None and min(over, self.meter.memory_bytes() - limit) > kept:
-                self._kill_largest()
+            if kept is not None and over > kept:
+                self._kill_largest(above=limit + kept)
         return self.meter.memory_kills() + self.own_kills
 
-    def _kill_largest(self) -> None:
+    def _kill_largest(self, above: int) -> None:
         interpreter = self.interpreter
-        if self._victim and not processes.is_zombie(self._victim):
+        pids = [interpreter.pids[0], *processes.descendants(interpreter.pids, interpreter.own_pids)]
+        # As the kernel chooses. A closer look would keep the memory of one that the kernel kills
+        # meanwhile, and the kernel would go on to the next.
+        victim = max(pids, key=processes.resident_bytes)
+        # One that is ending looks empty while the meter still counts it. Or it has just gone.
+        if any(map(processes.is_ending, pids)) or self.meter.memory_bytes() <= above:
             return
-        others = processes.descendants(interpreter.pids, interpreter.own_pids)
-        self._victim = max((interpreter.pids[0], *others), key=processes.private_bytes)
         self.own_kills += 1
-        if self._victim == interpreter.pids[0]:
+        if victim == interpreter.pids[0]:
             interpreter.kill_worker()
         else:
-            processes.send(self._victim, signal.SIGKILL, within=interpreter.namespace)
+            processes.send(victim, signal.SIGKILL, within=interpreter.namespace)
 
     def _rank_for_oom(self) -> None:
         """Should the kernel have to choose after all, an idle session's variables go last."""

@@ -7,7 +7,6 @@ import asyncio
 import collections
 import contextlib
 import ctypes
-import mmap
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -101,7 +100,7 @@ class Intake:
 
 def _resident_bytes() -> int:
     try:
-        return int(processes.read("/proc/self/statm").split()[1]) * mmap.PAGESIZE
+        return processes.resident_bytes("self")
     except OSError:  # no descriptor is left
         return 0
 

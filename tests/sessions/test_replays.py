@@ -70,10 +70,11 @@ def test_a_kill_between_calls_is_reported_once(api):
         assert second.code_output == "1\n"
 
 
-def test_a_background_jobs_kill_is_not_blamed_on_the_running_call(api):
+@pytest.mark.parametrize("then", ["wait", "exec sleep 600"], ids=["collected", "not collected"])
+def test_a_background_jobs_kill_is_not_blamed_on_the_running_call(api, then):
     with api.session(limits=SMALL) as session:
-        session.bash(f"(until [ -e go ]; do sleep 0.01; done; {HOG}; : > done) 2>/dev/null &")
-        response = session.bash(": > go; until [ -e done ]; do sleep 0.01; done")
+        session.bash(f"mkfifo go done; (read <go; {HOG} >done & {then}) 2>/dev/null &")
+        response = session.bash("echo >go; cat done")
         assert response.status == pb.STATUS_OK and "earlier call was killed" in response.code_output
 
 

@@ -12,7 +12,7 @@ class Background:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._output = Output(_OUTPUT_BYTES), Output(_OUTPUT_BYTES)
-        self._family: dict[int, int] = {}
+        self._family: dict[int, int | None] = {}
         # The children of the worker and the keeper, as the present call started.
         self.roots: list[int] = []
         self.reported_kills = 0
@@ -34,10 +34,14 @@ class Background:
         """Since it was noted or last asked. If not, a kill for memory hit the present call."""
         earlier, self._family = self._family, self._survey()
         changed = {pid for pid, faults in earlier.items() if self._family.get(pid) != faults}
+        # One that began since, and that its parent has not collected yet.
+        changed.update(pid for pid in self._family.keys() - earlier if self._family[pid] is None)
         return bool(changed.difference(self._sandbox.interpreter.own_pids))
 
-    def _survey(self) -> dict[int, int]:
-        """A number for each living process, which changes when one of its children ends."""
+    def _survey(self) -> dict[int, int | None]:
+        """For each process a number that changes when a child of it ends, or None if it has."""
         stats = {pid: processes.stat(pid) for pid in self.roots + processes.descendants(self.roots)}
-        living = {pid: s for pid, s in stats.items() if s and s.state != b"Z" and not s.killed}
-        return {pid: stat.childrens_faults for pid, stat in living.items()}
+        return {
+            pid: stat.childrens_faults if stat and stat.state != b"Z" and not stat.killed else None
+            for pid, stat in stats.items()
+        }
