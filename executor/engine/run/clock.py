@@ -78,13 +78,14 @@ def _cores() -> float:
 
 
 class _Machine:
-    """How long all cores have been busy, at one moment."""
+    """How long all cores have been busy and idle, at one moment."""
 
     _latest: "_Machine | None" = None
 
     def __init__(self) -> None:
         self.at = time.monotonic()
-        user, nice, system, _, _, *rest = map(int, processes.read("/proc/stat").split()[1:9])
+        user, nice, system, idle, io, *rest = map(int, processes.read("/proc/stat").split()[1:9])
+        self.idle = (idle + io) / _TICKS_A_SECOND
         self.busy = (user + nice + system + sum(rest)) / _TICKS_A_SECOND
 
     @classmethod
@@ -99,4 +100,7 @@ class _Machine:
         return cls._latest if cls._latest and fresh else cls.now()
 
     def idle_cores_since(self, earlier: "_Machine") -> float:
-        return max(_cores() - (self.busy - earlier.busy) / (self.at - earlier.at), 0)
+        """A container has only some of the cores. Idle time is exact, and busy time sampled."""
+        passed = self.at - earlier.at
+        unused = min(_cores() * passed - (self.busy - earlier.busy), self.idle - earlier.idle)
+        return max(unused / passed, 0)
