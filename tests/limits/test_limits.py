@@ -14,7 +14,8 @@ HOG = "blocks = [b'm' * (8 << 20) for _ in range(64)]\nimport time; time.sleep(5
 
 
 def test_enforcement_is_shown(api):
-    kind = pb.Enforcement.Name(api.call("GetServerInfo").enforcement).removeprefix("ENFORCEMENT_")
+    info = api.call("GetServerInfo", skip_toolchains=True)
+    kind = pb.Enforcement.Name(info.enforcement).removeprefix("ENFORCEMENT_")
     expected = os.environ.get("EXECUTOR_TEST_ENFORCEMENT")
     assert kind in ([expected] if expected else ["CGROUP_V1", "CGROUP_V2", "WATCHDOG"])
 
