@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from executor.engine.sharing.quotas import Quota
 from executor.sandbox.meters.meter import Allowance
@@ -83,6 +84,11 @@ class LimitPolicy:
 
 def seconds(duration: Duration) -> float:
     return duration.seconds + duration.nanos / 1e9
+
+
+def set_time(field: Duration | Timestamp, nanoseconds: int) -> None:
+    """`FromNanoseconds` takes five times as long, and a call has five of them."""
+    field.seconds, field.nanos = divmod(nanoseconds, 1_000_000_000)
 
 
 def check_duration(field: str, duration: Duration, most: float) -> float:

@@ -13,6 +13,7 @@ from executor.api.reasons import Reason
 from executor.engine.doors.doors import Doors
 from executor.engine.grading import plan
 from executor.engine.grading.grading import Gradings
+from executor.engine.report.changes import off_loop_if
 from executor.engine.run import job
 from executor.engine.run.call import Call
 from executor.engine.run.calls import Calls
@@ -207,7 +208,8 @@ class LocalService:
     ) -> pb.GetServerInfoResponse:
         _check_serving(bool(self._bash_version))
         info = pb.GetServerInfoResponse()
-        info.CopyFrom(await asyncio.to_thread(lambda: self._info))
+        is_first = "_info" not in vars(self)  # which reads the metadata of every package
+        info.CopyFrom(await off_loop_if(is_first, lambda: self._info))
         info.default_limits.CopyFrom(self.policy(caller).default)
         info.max_limits.CopyFrom(self.policy(caller).most)
         info.max_idle_timeout.FromNanoseconds(int(self.sessions.most_idle_seconds * 1e9))

@@ -66,6 +66,7 @@ class Sandbox:
             self._remains.append(self.meter.remove)
             self.meter.allow(self.allowance)
             self.interpreter = await self._fork(generation=0)
+            self.meter.keep_open(True)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -75,6 +76,8 @@ class Sandbox:
     def warm(self, with_pandas: bool) -> None:
         if self._disk is not None and not self.closed:
             self.interpreter.tell(Warm(with_pandas))
+            with contextlib.suppress(OSError):  # the first reading of each is the slow one
+                self.meter.cpu_ns(), self.meter.memory_kills(), self.meter.peak_memory_bytes()
 
     def lease(self, allowance: Allowance) -> None:
         """Fits a spare to the call or session that gets it."""
@@ -128,12 +131,14 @@ class Sandbox:
         with contextlib.suppress(OSError):
             self._apply()
         if was_awake and not self.closed:
+            self.meter.keep_open(False)
             self._rank_for_oom()
             self.on_throttle()
 
     def unthrottle(self) -> None:
         if self.throttled and not self.closed:
             self._idle_cores, self._weight = None, 1
+            self.meter.keep_open(True)
             self._apply()
             self._rank_for_oom()
             self.on_throttle()
@@ -262,6 +267,8 @@ class Sandbox:
             os.close(self._disk)
         for action in self.on_close:
             action()
+        if self._mounts is not None:  # it has been started
+            self.meter.keep_open(False)
         self._janitor.add([*burials, *reversed(self._remains)])
 
     async def _fork(self, generation: int) -> Interpreter:

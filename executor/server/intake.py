@@ -5,10 +5,10 @@ Only a few are read at once while bytes pour in. Any number may trickle, until m
 
 import asyncio
 import collections
-import contextlib
 import ctypes
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from google.protobuf.descriptor import Descriptor
 
@@ -27,6 +27,7 @@ _POURING_READS, _POURING_BYTES = 3, 256 << 10  # the latter in that time
 # An empty entry takes 47 times its size once parsed. No valid request has this many fields.
 _MOST_FIELDS = 250_000
 _libc = ctypes.CDLL(None)
+_T = TypeVar("_T")
 
 
 class Intake:
@@ -38,9 +39,8 @@ class Intake:
         self._placed: dict[asyncio.Timeout, str] = {}
         self._resident = 0
 
-    @contextlib.asynccontextmanager
-    async def reading(self, caller: Caller) -> AsyncIterator[None]:
-        """Around the wait for one message. Raises Refusal if it stalls, or has to give way."""
+    async def read(self, caller: Caller, next_message: Callable[[], Awaitable[_T]]) -> _T:
+        """Raises Refusal if the message stalls, or has to give way."""
         await self._places.take(tenant := caller.tenant, line=caller.connection)
         started = time.monotonic()
         if self._timer is None:
@@ -49,7 +49,7 @@ class Intake:
             async with asyncio.timeout(None) as read:
                 self._reads[read], self._placed[read] = (tenant, started), tenant
                 try:
-                    yield
+                    return await next_message()
                 finally:
                     self._reads.pop(read, None)
                     self._give_up_place(read)

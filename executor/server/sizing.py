@@ -16,7 +16,7 @@ from .settings import NO_STORE, Settings
 # An engine and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
 _OWN_BYTES = 512 << 20
-_DESCRIPTORS_EACH = 12  # that the server holds for a sandbox
+_DESCRIPTORS_EACH = 12  # that the server holds for an idle sandbox, and half as many more in use
 # An engine and its templates do about a third of a short call's work, on one core each.
 _CORES_A_SHARD, _BYTES_A_SHARD, _MOST_SHARDS = 4, 4 << 30, 16
 _N = TypeVar("_N", int, float)
@@ -76,7 +76,7 @@ def size(settings: Settings, machine: Machine) -> Sizing:
     queued = MOST_QUEUED if settings.max_queued is None else settings.max_queued
     # A quarter of the descriptors is left for connections, and for tenants below their share.
     descriptors = _raise_descriptor_limit()
-    room = descriptors * 3 // 4 // _DESCRIPTORS_EACH - running - 4 * settings.spares
+    room = descriptors * 3 // 4 // _DESCRIPTORS_EACH - (running + 4 * settings.spares) * 3 // 2
     sessions = settings.max_sessions
     idle = 3600.0 if settings.store == NO_STORE else 3 * 86400.0
     return Sizing(

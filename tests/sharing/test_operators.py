@@ -48,7 +48,7 @@ def test_quotas_hold_and_reload_and_a_bad_file_keeps_the_old_ones(tmp_path):
             response = alice.run("import time; block = b'm' * (80 << 20); time.sleep(9)")
             assert response.status == pb.STATUS_MEMORY_LIMIT
             assert session.value("len(block) >> 20") == 80
-        assert "tenant_memory" in [line["killed_for"] for line in server.logged("execution")]
+        wait_until(lambda: "tenant_memory" in [e["killed_for"] for e in server.logged("execution")])
 
         running = alice.stream("import time; time.sleep(30)")
         next(running)

@@ -47,7 +47,7 @@ def test_files_that_fill_the_total_cost_no_idle_session_anything(shared, stack):
     assert modest.value("6 * 7") == 42
     assert hogs[0].bash("rm big").status == pb.STATUS_OK  # it can still make room
     assert scrape(server)["executor_kills_total", "server_memory", "alice"] >= 1
-    assert "server_memory" in [line["killed_for"] for line in server.logged("execution")]
+    wait_until(lambda: "server_memory" in [e["killed_for"] for e in server.logged("execution")])
 
 
 def test_of_two_that_grow_the_tenant_with_more_is_stopped(shared, stack):

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from executor.api.reasons import Reason
 from executor.engine.doors.passage import Passage
+from executor.engine.limits import set_time
 from executor.engine.refusal import Refusal
 from executor.engine.report import response
 from executor.engine.report.changes import is_large, off_loop_if
@@ -58,13 +59,14 @@ class Call:
         self._done_event = pb.ExecuteStreamResponse()
         self.response = self._done_event.done
         self.response.id = _new_id(now := time.time_ns())
-        self.response.created_at.FromNanoseconds(now)
+        set_time(self.response.created_at, now)
         self._clock_offset = now - time.monotonic_ns()  # so that the times never run backwards
         self.failure: Exception | None = None
         self.shortage = ""
         self._execution: Execution | None = None
         self._waits = 0
-        self._started, self.answered = asyncio.Event(), asyncio.Event()
+        self._started, self._has_result = asyncio.Event(), asyncio.Event()
+        self.answered = asyncio.Event()  # and it has left its place
         self._events = self._unread_events = (
             Events(job.limits.output_bytes, job.response_bytes) if streamed else None
         )
@@ -83,6 +85,8 @@ class Call:
             async with contextlib.AsyncExitStack() as held:
                 if lease := await self._queue(held):
                     await self._use(lease)
+                    self._has_result.set()
+                    await asyncio.sleep(0)  # so that the response leaves before the tidying up
                 else:
                     self._never_started()
         except Exception as error:
@@ -164,7 +168,7 @@ class Call:
             inputs += (each for each in self.job.inputs if not each.file.path)
             self.job = dataclasses.replace(self.job, inputs=inputs)
             return None
-        self.response.started_at.FromNanoseconds(self._now())
+        set_time(self.response.started_at, self._now())
         return execution
 
     async def _write(self, lease: Lease, inputs: list[writing.Input]) -> Execution | None:
@@ -178,13 +182,13 @@ class Call:
             return None
         if self._interrupted:
             execution.verdict = execution.verdict or pb.STATUS_INTERRUPTED
-        self.response.started_at.FromNanoseconds(self._now())
+        set_time(self.response.started_at, self._now())
         return execution
 
     async def _run(self, lease: Lease, collector: Collector) -> Execution:
         self.phase = Phase.RUNNING
         interpreter, background = lease.sandbox.interpreter, lease.background
-        self.response.started_at.FromNanoseconds(self._now())
+        set_time(self.response.started_at, self._now())
         self._started.set()
         if self._events:
             self._events.add(started_event(self.response))
@@ -211,8 +215,8 @@ class Call:
     async def _judge(self, lease: Lease, outcome: Outcome, execution: Execution) -> None:
         sandbox, reply = lease.sandbox, self.response
         reply.status, reply.exit_code = execution.judge()
-        reply.usage.wall_time.FromNanoseconds(execution.wall_ns)
-        reply.usage.cpu_time.FromNanoseconds(execution.cpu_ns)
+        set_time(reply.usage.wall_time, execution.wall_ns)
+        set_time(reply.usage.cpu_time, execution.cpu_ns)
         with contextlib.suppress(OSError):
             reply.usage.peak_memory_bytes = sandbox.meter.peak_memory_bytes()
         if self.job.program:
@@ -246,7 +250,7 @@ class Call:
             response.fill, self.response, job, outcome, changed, sandbox.workspace
         )
         await off_loop_if(large, fill)
-        self.response.completed_at.FromNanoseconds(self._now())
+        set_time(self.response.completed_at, self._now())
         if self._callers and lease.background:  # or else the next caller is told too
             lease.known_generation = sandbox.interpreter.generation + outcome.lost_now
             lease.notes, lease.rolled_back = [], False
@@ -256,7 +260,7 @@ class Call:
         self.response.status, self.response.exit_code = pb.STATUS_INTERRUPTED, 130
         self.response.code_output = "[Interrupted before the code started.]\n"
         for moment in (self.response.started_at, self.response.completed_at):
-            moment.FromNanoseconds(self._now())
+            set_time(moment, self._now())
 
     def _announce(self) -> None:
         # A session keeps its last call.
@@ -266,8 +270,8 @@ class Call:
         if self._events:
             self._events.close()
             self._events = None
-        self._started.set()
-        self.answered.set()
+        for event in (self._started, self._has_result, self.answered):
+            event.set()
 
     def _new_execution(self, lease: Lease, limits: pb.Limits) -> Execution:
         execution = self._execution = Execution(lease.sandbox, limits, lease.background)
@@ -325,7 +329,7 @@ class Call:
         caller.until_answered.callback(on_leaving)
 
     async def result(self) -> pb.ExecuteResponse:
-        await self.answered.wait()
+        await self._has_result.wait()
         if self.failure:
             raise self.failure
         return self.response

@@ -96,7 +96,7 @@ def check(
         inputs[""] = Input(opening(""), stdin)
     if (size := sum(len(each.content) for each in inputs.values())) > limits.disk_bytes:
         raise no_room(size, limits.disk_bytes)
-    env = check_env(request.env)
+    env = check_env(request.env) if request.env else {}
     return Job(
         runner,
         request.code,

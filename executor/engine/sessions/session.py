@@ -55,7 +55,7 @@ class Session:
         self.tenant, self.env, self.replays, self._home = tenant, env, replays, home
         self.created_at = created_at
         # Its `packages`, `hosts` and `not_carried` are kept only here.
-        self._description = describe(id, options, created_at)
+        self.description = describe(id, options, created_at)
         self.rollback = options.rollback or not options.HasField("rollback")
         self.upload_turns = asyncio.Semaphore(4)
         self.live: Lease | None = None
@@ -111,9 +111,8 @@ class Session:
     def seconds_left(self) -> float:
         return limits.seconds(self.options.idle_timeout) - self.idle_seconds
 
-    @property
-    def description(self) -> pb.Session:
-        description = self._description
+    def present_description(self) -> pb.Session:
+        description = self.description
         description.idle_timeout.CopyFrom(self.options.idle_timeout)
         description.expires_at.FromNanoseconds(time.time_ns() + int(self.seconds_left * 1e9))
         description.paused = self.live is None or self.moved
@@ -122,17 +121,17 @@ class Session:
     def present_options(self) -> pb.CreateSessionRequest:
         """What would make a session like this one, with all that it has installed since."""
         options = copy.deepcopy(self.options)
-        options.packages[:], options.hosts[:] = self._description.packages, self._description.hosts
+        options.packages[:], options.hosts[:] = self.description.packages, self.description.hosts
         return options
 
     def inherit(self, options: pb.CreateSessionRequest) -> None:
         """From another's `present_options`."""
-        self._description.packages[:], self._description.hosts[:] = options.packages, options.hosts
+        self.description.packages[:], self.description.hosts[:] = options.packages, options.hosts
 
     def describe(self) -> pb.Session:
         """Restarts the idle clock."""
         self._note_use()
-        return self.description
+        return self.present_description()
 
     @contextlib.asynccontextmanager
     async def use(self, *, changes: bool = False) -> AsyncIterator[Lease]:

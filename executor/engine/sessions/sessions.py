@@ -69,7 +69,9 @@ class Sessions:
     async def descriptions(self, tenant: str) -> list[pb.Session]:
         """Of all of the tenant's sessions, the live ones last. It restarts no idle clock."""
         records = await self.keeping.store.list(tenant, SESSIONS) if self.keeping else []
-        here = [each.description for each in self if each.tenant == tenant and each.goes_on]
+        here = [
+            each.present_description() for each in self if each.tenant == tenant and each.goes_on
+        ]
         return [*map(_describe_stored, records), *here]
 
     async def find(self, session_id: str, tenant: str) -> Session:

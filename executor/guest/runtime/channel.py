@@ -68,10 +68,11 @@ def in_worker() -> bool:
     return os.getpid() == _pid
 
 
-def send(message: Message) -> None:
-    if not in_worker():
+def send(*sent: Message) -> None:
+    """In one write, which wakes the server once."""
+    if not (sent and in_worker()):
         return
-    data = memoryview(frames.encode(_order_id, message))
+    data = memoryview(b"".join([frames.encode(_order_id, message) for message in sent]))
     with _lock:
         # An interrupt between two writes would leave half a frame.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if data[4096:] else None
@@ -118,9 +119,8 @@ def set_error(name: str, message: str, traceback: str) -> None:
     _findings[Error] = Error(fitted[0], fitted[1], fitted[2], fitted != texts)
 
 
-def send_findings() -> None:
-    while _findings:
-        send(_findings.popitem()[1])
+def send_findings(*after: Message) -> None:
+    send(*[_findings.pop(kind) for kind in list(_findings)], *after)
 
 
 def send_done(exit_code: int) -> None:
@@ -128,8 +128,7 @@ def send_done(exit_code: int) -> None:
     global _displays, _left_out
     with _lock:
         _displays, _left_out = 0, True
-        send_findings()
-        send(Done(exit_code))
+        send_findings(Done(exit_code))
 
 
 def encode_text(text: str) -> bytes:

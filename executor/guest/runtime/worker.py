@@ -151,8 +151,8 @@ def _execute(order: Run, stdin: int | None) -> None:
     if order.is_last:
         gc.freeze()  # the new stdin too, since finalizing it would copy some thirty pages
     exit_code = _interruptibly(functools.partial(_RUNNERS[order.runner], order.code), in_script)
-    channel.send_findings()
     if order.is_last or not channel.in_worker():
+        channel.send_findings()  # which an exit handler that never ends must not cost
         _interruptibly(ending.finish, in_script)
     else:
         environment.update(earlier)

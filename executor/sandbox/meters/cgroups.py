@@ -50,6 +50,7 @@ class _Cgroup(abc.ABC):
         self._processes: int | None = None
         self._weight = 1.0
         self._faults: int | None = None
+        self._kept: dict[str, int] | None = None  # descriptors, by the name of the file
 
     def child(self, name: str) -> "_Cgroup":
         child = type(self)({key: f"{folder}/{name}" for key, folder in self._folders.items()})
@@ -72,6 +73,11 @@ class _Cgroup(abc.ABC):
 
     def watch(self, worker: Interpreter, workspace: Workspace) -> None:  # noqa: B027
         """The worker has joined by itself."""
+
+    def keep_open(self, keep: bool) -> None:
+        while self._kept:
+            os.close(self._kept.popitem()[1])
+        self._kept = {} if keep else None
 
     def allow(self, allowance: Allowance) -> None:
         self.bound(allowance.memory_bytes, allowance.processes)
@@ -140,14 +146,21 @@ class _Cgroup(abc.ABC):
     def _limit_cpu(self, quota_us: int) -> None: ...
 
     def _read(self, name: str) -> bytes:
-        return read(f"{self._folders[name.partition('.')[0]]}/{name}")
+        if self._kept is None:
+            return read(self._path(name))
+        if name not in self._kept:
+            self._kept[name] = os.open(self._path(name), os.O_RDONLY)
+        return os.pread(self._kept[name], 1 << 14, 0)
 
     def _sum(self, name: str, *keys: str) -> int:
         words = self._read(name).split()
         return sum(int(words[words.index(key.encode()) + 1]) for key in keys)
 
     def _write(self, name: str, value: object) -> None:
-        _write(f"{self._folders[name.partition('.')[0]]}/{name}", value)
+        _write(self._path(name), value)
+
+    def _path(self, name: str) -> str:
+        return f"{self._folders[name.partition('.')[0]]}/{name}"
 
 
 class _V1(_Cgroup):

@@ -26,6 +26,9 @@ class Meter(Protocol):
     def watch(self, worker: Interpreter, workspace: Workspace) -> None:
         """Called before a worker is given anything to do."""
 
+    def keep_open(self, keep: bool) -> None:
+        """Whether it may hold a few descriptors, with which its figures cost far less."""
+
     def allow(self, allowance: Allowance) -> None: ...
     def cpu_ns(self) -> int: ...
     def memory_bytes(self, *, exact_above: int = 0) -> int: ...

@@ -73,6 +73,9 @@ class _Watched:
             self._workers.append(worker)
         self._watchdog.watched.add(self)
 
+    def keep_open(self, keep: bool) -> None:
+        """Its figures come from samples."""
+
     def allow(self, allowance: Allowance) -> None:
         with self._lock:
             if not self._allowance or allowance.cpu_cores > self._allowance.cpu_cores:

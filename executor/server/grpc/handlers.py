@@ -86,8 +86,7 @@ class Handlers:
         return asyncio.get_running_loop().call_later(seconds, self._connections.cut, caller)
 
     async def read(self, kind: Any, context: Context, caller: Caller) -> Any:
-        async with self._intake.reading(caller):
-            data = await context.read()
+        data = await self._intake.read(caller, context.read)
         if not isinstance(data, bytes):
             return None
         check_fields(data, kind)
