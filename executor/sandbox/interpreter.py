@@ -37,7 +37,7 @@ from .pipes import Reader, Writer
 STDOUT, STDERR = 0, 1
 _SEAL_SECONDS, _RESUME_SECONDS = 120, 20
 _HANDLES = {"stdout", "stderr", "messages", "keeper", "worker", "workspace", "mounts", "disk"}
-_HANDLES |= {"door", "proxy"}
+_HANDLES |= {"lifeline", "door", "proxy"}
 _IDLE_FRAME_BYTES = 1 << 10
 _MOST_MESSAGES = 2 * MOST_DISPLAYS  # about one order
 _Answer = TypeVar("_Answer", bound=Message)
@@ -70,7 +70,7 @@ class Interpreter:
         self.on_idle: Callable[[], None] = lambda: None
         self.waiter: list[int] = []  # a successor's parent, once there is one
         self._told_status: int | None = None
-        self._resumed: asyncio.Future[Resumed] | None = None
+        self._resumed: asyncio.Future[Resumed | None] | None = None
         self._channel, self._far_end = socket.socketpair()
         self._channel.setblocking(False)
         self._writer = Writer(self._channel)
@@ -87,7 +87,8 @@ class Interpreter:
         """Returns the descriptors that are the sandbox's, once the seal is whole."""
         with self._far_end:
             passed = {"channel": self._far_end.fileno(), **passed}
-            self._jail, self._fork_id = jail, jail.fork(order, passed, self._on_end)
+            self._jail = jail
+            jail.fork(order, passed, self._on_end)
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(channel := self._channel.fileno(), answered.set)
         patience = loop.call_later(_SEAL_SECONDS, answered.set)
@@ -196,7 +197,6 @@ class Interpreter:
     def order_checkpoint(self) -> None:
         if self.checkpoints is None:
             self.checkpoints = Checkpoints()
-            self._jail.let_outlast(self._fork_id)
         self.checkpoints.drop()
         self.checkpoints.due = False
         self.checkpoints.awaited += 1
@@ -208,19 +208,22 @@ class Interpreter:
         if self.killed or not (self.checkpoints and (copy := self.checkpoints.copy)):
             return None
         self._decoder = frames.Decoder(_IDLE_FRAME_BYTES)  # the worker may have left half a frame
-        self._resumed = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        self._resumed = loop.create_future()
+        loop.add_reader(copy.pidfd, self._on_copy_gone)
         self.checkpoints.copy, self.waiter = None, [copy.pid]
         copy.signal(WAKE_SIGNAL)
         copy.signal(signal.SIGCONT)
         try:
             resumed = await asyncio.wait_for(self._resumed, _RESUME_SECONDS)
-            successor = Held.find([copy.pid], resumed.pid, self.namespace)
+            successor = resumed and Held.find([copy.pid], resumed.pid, self.namespace)
         except TimeoutError:
             successor = None
         except asyncio.CancelledError:
             self.kill()
             raise
         finally:
+            loop.remove_reader(copy.pidfd)
             copy.close()
         if self.killed or not successor:
             self.kill()
@@ -232,7 +235,6 @@ class Interpreter:
         self.doomed = False
         self.ended.clear()
         # Its parent tells of its end, unless the code has seen to it that there is none.
-        loop = asyncio.get_running_loop()
         loop.add_reader(successor.pidfd, self._on_successor_gone)
         return resumed
 
@@ -307,6 +309,10 @@ class Interpreter:
             if self.checkpoints.awaited or self.checkpoints.due:  # it is out of date already
                 self.checkpoints.drop()
 
+    def _on_copy_gone(self) -> None:
+        if self._resumed and not self._resumed.done():
+            self._resumed.set_result(None)
+
     def _on_successor_gone(self) -> None:
         loop = asyncio.get_running_loop()
         loop.remove_reader(self._handles["worker"])
@@ -324,7 +330,7 @@ class Interpreter:
     def _on_end(self, wait_status: int | None) -> None:
         if "messages" in self._readers:
             self._readers["messages"].read()  # its last words
-        if self.checkpoints and not self.checkpoints.ready:
+        if not (self.checkpoints and self.checkpoints.ready):
             self.kill()
         self.wait_status = wait_status
         self.ended.set()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from executor.guest.boot import linux
 from executor.guest.protocol import frames
-from executor.guest.protocol.messages import NOT_FORKED, Ended, Fork, Outlast, Ping
+from executor.guest.protocol.messages import NOT_FORKED, Ended, Fork, Ping
 from executor.sandbox.host.blueprint import Blueprint
 
 from . import processes
@@ -75,20 +75,14 @@ class Jail:
             raise SandboxError(self.last_words() or "the template did not start")
         self._loop.add_reader(self._socket, self._read)
 
-    def fork(self, order: Fork, passed: dict[str, int], on_end: OnEnd) -> int:
-        """Has the template fork a worker. Returns the order's id."""
+    def fork(self, order: Fork, passed: dict[str, int], on_end: OnEnd) -> None:
+        """Has the template fork a worker."""
         id = next(self._ids) % (1 << 32)
         try:
             frames.send_with(self._socket, id, order, passed)
         except OSError as error:
             raise SandboxError(f"the template takes no orders: {error.strerror}") from None
         self._on_end[id] = on_end
-        return id
-
-    def let_outlast(self, id: int) -> None:
-        """The keeper of that order's worker is no longer killed when the worker ends."""
-        with contextlib.suppress(OSError):
-            frames.send_with(self._socket, id, Outlast(), {})
 
     async def watch(self) -> str:
         """Returns, with the cause, when the template has died or is stuck for good."""

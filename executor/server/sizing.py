@@ -16,7 +16,7 @@ from .settings import NO_STORE, Settings
 # An engine and its templates, which live outside the sandboxes' total. That must run out first,
 # since a container that runs out of memory is killed whole.
 _OWN_BYTES = 512 << 20
-_DESCRIPTORS_EACH = 12  # that the server holds for an idle sandbox, and half as many more in use
+_DESCRIPTORS_EACH = 13  # that the server holds for an idle sandbox, and half as many more in use
 # An engine and its templates do about a third of a short call's work, on one core each.
 _CORES_A_SHARD, _BYTES_A_SHARD, _MOST_SHARDS = 4, 4 << 30, 16
 _N = TypeVar("_N", int, float)

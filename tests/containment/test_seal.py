@@ -132,13 +132,14 @@ def test_keeper_handles_no_signal(server, api_session):
     assert keeper.status() == psutil.STATUS_SLEEPING
 
 
-def test_keeper_is_not_dumpable_and_holds_nothing(server, api_session):
+def test_keeper_is_not_dumpable_and_holds_only_its_lifeline(server, api_session):
     _, keeper = on_host(server, api_session)
     # The kernel gives the files of such a process to root.
     assert Path(f"/proc/{keeper.pid}/environ").stat().st_uid != keeper.uids().real
     assert int(status_of(keeper)["FDSize"]) <= 64
     if os.geteuid() == 0:  # no one else may look
-        assert os.listdir(f"/proc/{keeper.pid}/fd") == []
+        (lifeline,) = Path(f"/proc/{keeper.pid}/fd").iterdir()
+        assert os.readlink(lifeline).startswith("socket:")
     assert api_session.bash("cat /proc/1/environ || ls /proc/1/root/").exit_code != 0
 
 

@@ -81,6 +81,7 @@ def descriptors(process):
 def test_a_death_between_calls_is_reported_once(server, api_session, victim):
     worker, keeper = on_host(server, api_session)
     wait_until(lambda: any(child.name() == worker.name() for child in worker.children()))
+    wait_until(lambda: worker.status() == psutil.STATUS_SLEEPING)  # it has told of that copy
     {"worker": worker, "keeper": keeper}[victim].kill()
     wait_until(lambda: not worker.is_running())
     api_session.call("GetSession")  # by its answer the server has heard of the death
@@ -88,6 +89,21 @@ def test_a_death_between_calls_is_reported_once(server, api_session, victim):
     assert (first.rolled_back, first.state_lost) == (victim == "worker", victim == "keeper")
     assert first.result == str(victim == "worker") and "interpreter had" in first.code_output
     assert second.code_output == "2\n"
+
+
+def test_a_cell_is_undone_however_far_behind_the_template_is(server, api, api_session):
+    template = on_host(server, api_session)[0].parent()
+    wait_until(lambda: len(template.children()) > 3)  # the nursery, that worker, and spares
+    with contextlib.ExitStack() as stack:
+        template.suspend()
+        stack.callback(template.resume)
+        session = stack.enter_context(api.session())
+        worker, _ = on_host(server, session)
+        events = in_progress(session)
+        worker.kill()
+        wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+        template.resume()
+        assert list(events)[-1].done.rolled_back
 
 
 @pytest.mark.parametrize("victim", ["template", "nsjail", "nursery"])

@@ -99,7 +99,7 @@ def test_a_tenants_quotas_are_counted_once(sharded, stack):
     first, second, _ = sessions = one_on_each(bob, stack, rollback=False)
     assert "quota of 3 sessions" in refusal(bob.call, "CreateSession")[1]
     first.run("block = b'm' * (100 << 20)")
-    wait_until(lambda: scrape(sharded)["executor_tenant_memory_bytes", "bob"] > 100 * MIB)
+    wait_until(lambda: scrape(sharded).get(("executor_tenant_memory_bytes", "bob"), 0) > 100 * MIB)
     grow = "import time; held = [(b'm' * (4 << 20), time.sleep(0.05)) for _ in range(30)]"
     assert "quota ran out" in second.run(grow).code_output
     assert first.value("len(block) >> 20") == 100

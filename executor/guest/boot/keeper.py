@@ -2,8 +2,12 @@
 
 A keeper only collects orphans. It is forked from a nursery, a copy of the template from before
 anything was loaded, because a fork costs by the size of the process.
+
+It lives while the far end of its lifeline, a socket, is open. That goes through the template and
+the seal to the server, so a keeper that is lost on the way ends by itself.
 """
 
+import _socket
 import os
 import select
 import signal
@@ -34,7 +38,7 @@ class Nursery:
         return bool(select.select([self._socket], [], [], 0)[0])
 
     def take(self) -> list[int]:
-        """Returns the pidfd and the pid namespace of a keeper that no one has used."""
+        """Returns the lifeline and the pid namespace of a keeper that no one has used."""
         try:
             descriptors = socket.recv_fds(self._socket, 1, 2)[1]
         finally:
@@ -67,9 +71,9 @@ def _keep(template: socket.socket) -> NoReturn:
         os.setsid()
         linux.drop_capabilities()
         namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        socket.send_fds(template, [b"+"], [linux.pidfd_open(1), namespace])
-        linux.close_all_but()
-        while True:
-            signal.pause()
+        near, far = _socket.socketpair()  # `socket`'s own would touch more pages
+        socket.send_fds(template, [b"+"], [far.fileno(), namespace])
+        linux.close_all_but(near.fileno())
+        near.recv(1)
     finally:
         os._exit(1)

@@ -109,7 +109,8 @@ def seal(plan: Plan, order: Fork, descriptors: dict[str, int]) -> None:
     linux.drop_capabilities()
     linux.add_seccomp_filter(plan.seccomp_filter)
 
-    _hand_over(descriptors["channel"], {"workspace": workspace, "mounts": mounts, "disk": disk})
+    handles = {"workspace": workspace, "mounts": mounts, "disk": disk}
+    _hand_over(descriptors["channel"], handles | {"lifeline": descriptors["lifeline"]})
     # Last, because it also bounds the descriptors that this user has in flight.
     _lower(resource.RLIMIT_NOFILE, DESCRIPTORS)
 

@@ -4,7 +4,6 @@ It never sees a request. Its death ends all of its sandboxes, so it stays this s
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends its time on enums
-import contextlib
 import json
 import os
 import select
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..protocol import frames
-from ..protocol.messages import NOT_FORKED, Ended, Fork, Outlast, Ping, Unsealed
+from ..protocol.messages import NOT_FORKED, Ended, Fork, Ping, Unsealed
 from . import linux, seal
 from .keeper import Nursery
 
@@ -30,7 +29,6 @@ class Template:
         self._server, self._nursery, self._plan, self._serve = server, nursery, plan, serve
         self._myself = linux.pidfd_open(os.getpid())
         self._workers: dict[int, int] = {}  # the order's id, by pid
-        self._keepers: dict[int, int] = {}  # those that end with their workers, by that id
 
     def take_orders(self) -> None:
         """Returns when the server's socket closes."""
@@ -50,23 +48,17 @@ class Template:
                 id, order, descriptors = frames.receive_with(self._server)
                 if isinstance(order, Fork):
                     self._fork(id, order, descriptors)
-                elif isinstance(order, Outlast):
-                    if id in self._keepers:
-                        os.close(self._keepers.pop(id))
                 elif not isinstance(order, Ping):
                     return
                 elif self._nursery.is_alert():
                     frames.send_with(self._server, id, order, {})
 
     def _fork(self, id: int, order: Fork, descriptors: dict[str, int]) -> None:
-        keeper = None
         try:
-            keeper, descriptors["pids"] = self._nursery.take()
+            descriptors["lifeline"], descriptors["pids"] = self._nursery.take()
             linux.setns(descriptors["pids"], linux.CLONE_NEWPID)
             pid = os.fork()
         except OSError:
-            if keeper is not None:
-                _kill(keeper)
             frames.send_with(self._server, id, Ended(NOT_FORKED), {})
         else:
             if pid == 0:
@@ -74,7 +66,7 @@ class Template:
                     self._become_worker(order, descriptors)
                 finally:
                     os._exit(1)
-            self._workers[pid], self._keepers[id] = id, keeper
+            self._workers[pid] = id
         linux.setns(self._myself, linux.CLONE_NEWPID)
         for descriptor in descriptors.values():
             os.close(descriptor)
@@ -99,15 +91,7 @@ class Template:
             if pid == self._nursery.pid:
                 os.write(2, b"the nursery of keepers has died\n")
                 os._exit(1)
-            if (id := self._workers.pop(pid)) in self._keepers:
-                _kill(self._keepers.pop(id))
-            frames.send_with(self._server, id, Ended(status), {})
-
-
-def _kill(keeper: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        linux.pidfd_send_signal(keeper, signal.SIGKILL)
-    os.close(keeper)
+            frames.send_with(self._server, self._workers.pop(pid), Ended(status), {})
 
 
 def main(load_runtime: Callable[[dict[str, Any]], Serve]) -> NoReturn:

@@ -32,10 +32,6 @@ class Ended(Message, kind=2):
     wait_status: int  # of the worker, or NOT_FORKED
 
 
-class Outlast(Message, kind=3):
-    """Lets the keeper of this order's worker outlive it. The server will kill it."""
-
-
 class Ping(Message, kind=4):
     """Comes back once the template and its nursery have both shown that they work."""
 
