@@ -27,7 +27,8 @@ doctor: $(VENV)/has-data ## Try each protection on this host
 	@$(IN_OWN_CGROUP) $(BIN)/executor doctor $(ARGS)
 
 test: $(VENV)/has-test ## Run the tests that any user can run, against a real jail
-	$(BIN)/python -m pytest --only=unmarked -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	@$(BIN)/python -m compileall -q executor # once for all servers, even with PYTHONDONTWRITEBYTECODE
+	$(BIN)/python -m pytest --only=unmarked -n 4 --dist loadfile $(ARGS)
 
 # tests/conftest.py lists the markers. ARGS="-m haproxy" picks by them.
 test-marked: $(VENV)/has-dev ## Run the tests that need more: root, QEMU, Podman, frameworks...

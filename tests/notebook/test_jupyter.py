@@ -8,6 +8,8 @@ import pytest
 from tests.notebook.snippets import SAME
 from tests.support import images
 
+pytestmark = pytest.mark.slow
+
 
 @dataclasses.dataclass
 class Shown:
