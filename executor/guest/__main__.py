@@ -1,15 +1,17 @@
 """What nsjail starts: a template, whose sealed forks become workers."""
 
-from typing import Any
+from .boot import keeper
 
-from .boot import template
+_nursery = keeper.start_nursery()  # before any other import, so that it stays small
+
+from .boot import template  # noqa: E402
 
 
-def _load_runtime(config: dict[str, Any]) -> template.Serve:
+def _load_runtime(libraries: list[str]) -> template.Serve:
     from .runtime import worker
 
-    worker.prepare(config["libraries"])
+    worker.prepare(libraries)
     return worker.serve
 
 
-template.main(_load_runtime)
+template.main(template.Nursery(*_nursery), _load_runtime)

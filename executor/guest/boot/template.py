@@ -11,15 +11,38 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..protocol import frames
 from ..protocol.messages import NOT_FORKED, Ended, Fork, Ping, Unsealed
 from . import linux, seal
-from .keeper import Nursery
 
 # What a fork does once it is sealed. It is told whether its files are new.
 Serve = Callable[[bool], NoReturn]
+
+
+class Nursery:
+    """Supplies keepers, always one ahead of need."""
+
+    def __init__(self, pid: int, channel: int) -> None:
+        self.pid, self._socket = pid, socket.socket(fileno=channel)
+        # A keeper that is killed before it reports must not hang the template.
+        self._socket.settimeout(5)
+        self._socket.send(b"+")
+
+    def is_alert(self) -> bool:
+        """Whether the keeper that was asked for last has come."""
+        return bool(select.select([self._socket], [], [], 0)[0])
+
+    def take(self) -> list[int]:
+        """Returns the lifeline and the pid namespace of a keeper that no one has used."""
+        try:
+            descriptors = socket.recv_fds(self._socket, 1, 2)[1]
+        finally:
+            self._socket.send(b"+")
+        if len(descriptors) != 2:
+            raise ChildProcessError("no keeper could be forked")
+        return descriptors
 
 
 class Template:
@@ -94,12 +117,11 @@ class Template:
             frames.send_with(self._server, self._workers.pop(pid), Ended(status), {})
 
 
-def main(load_runtime: Callable[[dict[str, Any]], Serve]) -> NoReturn:
+def main(nursery: Nursery, load_runtime: Callable[[list[str]], Serve]) -> NoReturn:
     server = socket.socket(fileno=int(sys.argv[1]))
     config = json.loads(server.recv(1 << 18))
-    nursery = Nursery()  # first, so that it stays small
     plan = seal.prepare(config)
     with linux.capabilities_set_aside():
-        serve = load_runtime(config)
+        serve = load_runtime(config["libraries"])
     Template(server, nursery, plan, serve).take_orders()
     os._exit(0)
