@@ -152,7 +152,7 @@ class LocalService:
         self, request: pb.PauseSessionRequest, caller: Caller
     ) -> pb.PauseSessionResponse:
         session = await self.sessions.pause(request.session_id, caller)
-        return pb.PauseSessionResponse(session=session.description)
+        return pb.PauseSessionResponse(session=session.present_description())
 
     async def fork_session(
         self, request: pb.ForkSessionRequest, caller: Caller

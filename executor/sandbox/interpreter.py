@@ -158,6 +158,11 @@ class Interpreter:
         """Processes beneath `pids` that the code did not start."""
         return (self.checkpoints.pids if self.checkpoints else []) + self.pids[:1] + self.waiter
 
+    def threads(self) -> list[str]:
+        """Those of the worker and of all that the code has started, as paths beneath /proc."""
+        pids = self.pids[0], *processes.descendants(self.pids)
+        return [f"{pid}/task/{thread}" for pid in pids for thread in processes.threads(pid)]
+
     def interrupt(self) -> None:
         for number in (signal.SIGINT, signal.SIGCONT):
             self._signal("worker", number)
@@ -278,7 +283,8 @@ class Interpreter:
         self._decoder.has_room = exchange.has_room if exchange else None
         self._last_id = (self._last_id + 1) % (1 << 32)
         self._decoder.limit = exchange.frame_bytes if exchange else _IDLE_FRAME_BYTES
-        self._on_frames(b"")  # checks a frame that is under way against the new limit
+        if self._decoder.is_midway:
+            self._on_frames(b"")  # checks that frame against the new limit
         for reader in self._readers.values():
             reader.pace(0.001 if exchange else 0.02)
 

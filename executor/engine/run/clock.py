@@ -58,17 +58,15 @@ class Clock:
     def _waited(self, passed: float) -> float:
         """Summed over its threads."""
         earlier, self._delays = self._delays, {}
-        waited, pids = 0.0, self._sandbox.interpreter.pids
-        for pid in (pids[0], *processes.descendants(pids)):
-            for thread in processes.threads(pid):
-                path = f"{pid}/task/{thread}"
-                delay = self._delays[thread] = processes.delay_seconds(path)
-                since = delay - earlier.get(thread, 0)
-                # The kernel adds up a wait only at its end, and forgets it with the thread. So one
-                # that is new or stuck in the queue stands for the whole time.
-                if (thread not in earlier or not since) and processes.is_runnable(path):
-                    since = passed
-                waited += min(since, passed)
+        waited = 0.0
+        for thread in self._sandbox.interpreter.threads():
+            delay = self._delays[thread] = processes.delay_seconds(thread)
+            since = delay - earlier.get(thread, 0)
+            # The kernel adds up a wait only at its end, and forgets it with the thread. So one that
+            # is new or stuck in the queue stands for the whole time.
+            if (thread not in earlier or not since) and processes.is_runnable(thread):
+                since = passed
+            waited += min(since, passed)
         return waited
 
 

@@ -170,12 +170,7 @@ class Execution:
         self._clock.paused = paused
 
     def _wants_a_core(self) -> bool:
-        pids = self._interpreter.pids
-        return any(
-            processes.is_runnable(f"{pid}/task/{thread}")
-            for pid in (pids[0], *processes.descendants(pids))
-            for thread in processes.threads(pid)
-        )
+        return any(map(processes.is_runnable, self._interpreter.threads()))
 
     def _plan_check(self) -> None:
         delay = min(_CHECK_SECONDS, max(self._clock.seconds_left, 0.05 * self._clock.was_stretched))

@@ -12,7 +12,7 @@ class Shares:
     even share may still take some, until half as much again is out."""
 
     def __init__(
-        self, most: int, quota: Callable[[str], int | None] = lambda _: None, large: int = 0
+        self, most: int, quota: Callable[[str], int | None] | None = None, large: int = 0
     ) -> None:
         """With `large`, amounts above it leave the last eighth to small ones."""
         self.most, self._quota, self._large = most, quota, large
@@ -26,7 +26,7 @@ class Shares:
         return bool(self._waiting)
 
     def over_quota(self, tenant: str, amount: int = 1) -> bool:
-        quota = self._quota(tenant)
+        quota = self._quota(tenant) if self._quota else None
         return quota is not None and self.held.get(tenant, 0) + amount > quota
 
     def try_take(self, tenant: str, amount: int = 1) -> bool:
@@ -54,7 +54,8 @@ class Shares:
 
     def give_back(self, tenant: str, amount: int = 1) -> None:
         self.take_anyway(tenant, -amount)
-        self.serve()
+        if self._waiting:
+            self.serve()
 
     def serve(self) -> None:
         """Grants what there is room for. Call it when a quota has changed."""
@@ -81,7 +82,7 @@ class Shares:
         return True
 
     def _has_room(self, tenant: str, amount: int) -> bool:
-        if self.over_quota(tenant, amount):
+        if self._quota and self.over_quota(tenant, amount):
             return False
         most = self.most - self.most // 8 if 0 < self._large < amount else self.most
         if self.total + amount <= most or (self.total == 0 and most > 0):

@@ -21,6 +21,7 @@ _READERS: dict[object, Callable[[bytes], object]] = {
     int: lambda field: int(field[:20]),
     bool: lambda field: field == b"1",
 }
+_RIGHTS, _ROOM_FOR_RIGHTS = (socket.SOL_SOCKET, socket.SCM_RIGHTS), socket.CMSG_LEN(16 * 4)
 _KINDS: dict[int, type["Message"]] = {}
 
 
@@ -71,6 +72,10 @@ class Decoder:
         # Asked before a large frame is held. One that it refuses is skipped.
         self.has_room: Callable[[int], bool] | None = None
         self._admitted, self._skipping = False, 0
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._pending)
 
     def feed(self, data: bytes) -> Iterator[tuple[int, Message]]:
         pending = self._pending
@@ -125,12 +130,17 @@ def _build(cls: type[Message], fields: list[bytes]) -> Message:
 def send_with(to: socket.socket, id: int, message: Message, descriptors: dict[str, int]) -> None:
     """Sends a small message with named descriptors. Only trusted processes do."""
     names = " ".join(descriptors).encode()
-    socket.send_fds(to, [names, b"\n", encode(id, message)], descriptors.values())
+    rights = struct.pack(f"{len(descriptors)}i", *descriptors.values())
+    to.sendmsg([names, b"\n", encode(id, message)], [(*_RIGHTS, rights)])
 
 
 def receive_with(source: socket.socket) -> tuple[int, Message | None, dict[str, int]]:
     """No message means that the socket has closed. Descriptors with no room are missing."""
-    data, descriptors, _, _ = socket.recv_fds(source, 1 << 12, 16)
+    data, attached, _, _ = source.recvmsg(1 << 12, _ROOM_FOR_RIGHTS)
     names, _, frame = data.partition(b"\n")
-    id, message = next(Decoder(len(frame)).feed(frame), (0, None))
+    if not frame:
+        return 0, None, {}
+    kind, id, _ = _HEADER.unpack_from(frame)
+    message = _build(_KINDS[kind], _split(memoryview(frame), _HEADER.size, len(frame)))
+    descriptors = memoryview(attached[0][2]).cast("i") if attached else ()
     return id, message, dict(zip(names.decode().split(), descriptors, strict=False))

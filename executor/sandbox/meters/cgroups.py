@@ -63,12 +63,14 @@ class _Cgroup(abc.ABC):
         return child
 
     def open_cgroups(self) -> list[int]:
-        with contextlib.ExitStack() as undo:
-            opened = []
+        opened = []
+        try:
             for folder in set(self._folders.values()):
                 opened.append(os.open(f"{folder}/{self.JOIN}", os.O_WRONLY))
-                undo.callback(os.close, opened[-1])
-            undo.pop_all()
+        except OSError:
+            for descriptor in opened:
+                os.close(descriptor)
+            raise
         return opened
 
     def watch(self, worker: Interpreter, workspace: Workspace) -> None:  # noqa: B027
@@ -154,7 +156,7 @@ class _Cgroup(abc.ABC):
 
     def _sum(self, name: str, *keys: str) -> int:
         words = self._read(name).split()
-        return sum(int(words[words.index(key.encode()) + 1]) for key in keys)
+        return sum([int(words[words.index(key.encode()) + 1]) for key in keys])
 
     def _write(self, name: str, value: object) -> None:
         _write(self._path(name), value)

@@ -1,8 +1,11 @@
 """JSON lines on stderr. Code, output, tokens and session ids are never logged."""
 
+import contextlib
 import datetime
 import json
 import logging
+import sys
+import time
 
 import grpc
 
@@ -16,17 +19,17 @@ _encode = json.JSONEncoder(default=str).encode
 _log = logging.getLogger(__name__)
 
 
+def _line(at: float, level: str, message: str, details: dict[str, object]) -> str:
+    moment = datetime.datetime.fromtimestamp(at, datetime.UTC).isoformat()
+    return _encode({"time": moment, "level": level, "message": message, **details})
+
+
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD},
-        }
+        details = {name: value for name, value in vars(record).items() if name not in _STANDARD}
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return _encode(line)
+            details["traceback"] = self.formatException(record.exc_info)
+        return _line(record.created, record.levelname.lower(), record.getMessage(), details)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -36,9 +39,6 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def configure(level: str) -> None:
-    # There is a line for each call, and none shows where or in which thread it was written.
-    logging._srcfile = None
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
     handler.addFilter(_is_news)
@@ -62,6 +62,9 @@ def kill_cause(call: Call) -> str:
 
 
 def log_execution(call: Call) -> None:
+    """Written directly: `logging` would more than double the cost, for every call."""
+    if not _log.isEnabledFor(logging.INFO):
+        return
     response, caller = call.response, call.caller
     details = {
         "id": response.id,
@@ -75,4 +78,5 @@ def log_execution(call: Call) -> None:
         "caller": caller.tenant,
         "trace_id": caller.trace_id,
     }
-    _log.info("execution", extra=details)
+    with contextlib.suppress(OSError):
+        sys.stderr.write(_line(time.time(), "info", "execution", details) + "\n")
