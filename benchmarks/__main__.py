@@ -8,12 +8,13 @@ import click
 from executor import Client
 from tests.support import start_server
 
-from . import chart, keeping, suites
+from . import chart, footprint, keeping, suites
 from .interfaces import interfaces
 from .shards import shards
 from .timing import Row
 
 SUITES = suites.ALL | {"forks": keeping.forks, "shards": shards, "interfaces": interfaces}
+SUITES |= {"idle": footprint.idle, "transfers": footprint.transfers}
 
 
 def _line(row: Row) -> str:

@@ -16,6 +16,7 @@ from tests.support import Server, start_server
 
 from . import peers, timing, workloads
 from .doors import doors
+from .footprint import peak_mib
 from .grading import grading, scaled
 from .scripts import scripts
 from .timing import Row
@@ -142,15 +143,8 @@ def scaling(server: Server, client: Client) -> Iterator[Row]:
         tenfold, usual = functools.partial(work, 10), functools.partial(work, 1)
         samples = timing.in_turns(tenfold, usual, 5)
         yield timing.compare(f"10 x {name}", "1 x", *samples, 10, at_most=True)
-        less, more = _peak_mib(server, usual), _peak_mib(server, tenfold)
+        less, more = peak_mib(server, usual), peak_mib(server, tenfold)
         yield Row("  the server's peak memory", "1 x", "MiB", more, less, more / less, 10, True)
-
-
-def _peak_mib(server: Server, action: timing.Action) -> float:
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
-    action()
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def _free_bytes() -> int:
