@@ -9,7 +9,6 @@ import select
 import signal
 import socket
 from collections.abc import Callable, Collection, Sequence
-from typing import Generic, Self, TypeVar
 
 from executor.guest.boot import linux
 from executor.guest.protocol import frames
@@ -23,7 +22,6 @@ from executor.guest.protocol.messages import (
     Died,
     Fork,
     Resumed,
-    Saved,
     Sealed,
     Unsealed,
 )
@@ -31,6 +29,7 @@ from executor.guest.protocol.messages import (
 from . import processes
 from .checkpoint import Checkpoints, Held
 from .errors import SandboxError
+from .exchange import Answer, Exchange, OnMessage
 from .jail import Jail
 from .pipes import Reader, Writer
 
@@ -40,12 +39,9 @@ _HANDLES = {"stdout", "stderr", "messages", "keeper", "worker", "workspace", "mo
 _HANDLES |= {"lifeline", "door", "proxy"}
 _IDLE_FRAME_BYTES = 1 << 10
 _MOST_MESSAGES = 2 * MOST_DISPLAYS  # about one order
-_Answer = TypeVar("_Answer", bound=Message)
 _log = logging.getLogger(__name__)
 
 OnOutput = Callable[[int, bytes], None]
-# Raises ValueError for a message that makes no sense.
-OnMessage = Callable[[Message], None]
 
 
 class Interpreter:
@@ -114,14 +110,18 @@ class Interpreter:
         return {name: self._handles.pop(name) for name in ("workspace", "mounts", "disk")}
 
     def exchange(
-        self, answer: type[_Answer], on_message: OnMessage | None = None, frame_bytes: int = 0
-    ) -> "Exchange[_Answer]":
+        self, answer: type[Answer], on_message: OnMessage | None = None, frame_bytes: int = 0
+    ) -> Exchange[Answer]:
         """Enter it, send orders, and wait for the answer. There is one at a time."""
         return Exchange(self, answer, on_message, frame_bytes or _IDLE_FRAME_BYTES)
 
     def tell(self, order: Message) -> None:
         """Sends an order without waiting. Telling a dead worker does nothing."""
         self._writer.write(frames.encode(self._last_id, order))
+
+    async def drained(self) -> None:
+        """Until the worker has taken all orders, or has ended."""
+        await self._writer.drained.wait()
 
     def tell_with(self, order: Message, descriptors: Sequence[int]) -> None:
         """A small order with descriptors, for an idle worker that expects them."""
@@ -277,7 +277,7 @@ class Interpreter:
             with contextlib.suppress(ProcessLookupError):
                 linux.pidfd_send_signal(self._handles[name], number)
 
-    def _attend(self, exchange: "Exchange[Message] | None") -> None:
+    def attend(self, exchange: Exchange[Message] | None) -> None:
         """With no exchange the worker counts as idle, and may cost the server little."""
         self._exchange, self._messages = exchange, 0
         self._decoder.has_room = exchange.has_room if exchange else None
@@ -343,59 +343,3 @@ class Interpreter:
         self._writer.stop()
         if self._exchange:
             self._exchange.give_up()
-
-
-class Exchange(Generic[_Answer]):
-    """Orders that share an id, and what the worker says about them up to its answer."""
-
-    def __init__(
-        self,
-        interpreter: Interpreter,
-        answer: type[_Answer],
-        on_message: OnMessage | None,
-        frame_bytes: int,
-    ) -> None:
-        self._interpreter, self._kind, self._on_message = interpreter, answer, on_message
-        self.frame_bytes = frame_bytes
-        self.has_room: Callable[[int], bool] | None = None  # see `Decoder`
-        self._answer: _Answer | None = None
-        self._over = asyncio.Event()
-
-    def __enter__(self) -> Self:
-        self._interpreter._attend(self)  # type: ignore[arg-type]
-        if self._interpreter.ended.is_set():
-            self.give_up()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._interpreter._attend(None)
-        if self._kind is not Saved:
-            self._interpreter.on_idle()
-
-    @property
-    def over(self) -> bool:
-        return self._over.is_set()
-
-    async def send(self, order: Message) -> None:
-        """Waits until the worker has taken it, or has ended."""
-        self._interpreter.tell(order)
-        await self._interpreter._writer.drained.wait()
-
-    async def answer(self) -> _Answer | None:
-        """None if the worker has ended without one."""
-        await self._over.wait()
-        return self._answer
-
-    def take(self, message: Message) -> None:
-        if self.over:
-            return
-        if isinstance(message, self._kind):
-            self._answer = message
-            self._over.set()
-        elif self._on_message:
-            self._on_message(message)
-        else:
-            raise FrameError("a message out of turn")
-
-    def give_up(self) -> None:
-        self._over.set()

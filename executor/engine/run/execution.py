@@ -19,7 +19,7 @@ from executor.engine.refusal import Refusal
 from executor.guest.protocol.frames import Message
 from executor.guest.protocol.messages import Done
 from executor.sandbox import processes
-from executor.sandbox.interpreter import Exchange
+from executor.sandbox.exchange import Exchange
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 

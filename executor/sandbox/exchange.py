@@ -1,0 +1,71 @@
+"""One conversation with a worker."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+from executor.guest.protocol.frames import FrameError, Message
+from executor.guest.protocol.messages import Saved
+
+if TYPE_CHECKING:
+    from .interpreter import Interpreter
+
+Answer = TypeVar("Answer", bound=Message)
+# Raises ValueError for a message that makes no sense.
+OnMessage = Callable[[Message], None]
+
+
+class Exchange(Generic[Answer]):
+    """Orders that share an id, and what the worker says about them up to its answer."""
+
+    def __init__(
+        self,
+        interpreter: "Interpreter",
+        answer: type[Answer],
+        on_message: OnMessage | None,
+        frame_bytes: int,
+    ) -> None:
+        self._interpreter, self._kind, self._on_message = interpreter, answer, on_message
+        self.frame_bytes = frame_bytes
+        self.has_room: Callable[[int], bool] | None = None  # see `Decoder`
+        self._answer: Answer | None = None
+        self._over = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        self._interpreter.attend(self)  # type: ignore[arg-type]
+        if self._interpreter.ended.is_set():
+            self.give_up()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._interpreter.attend(None)
+        if self._kind is not Saved:
+            self._interpreter.on_idle()
+
+    @property
+    def over(self) -> bool:
+        return self._over.is_set()
+
+    async def send(self, order: Message) -> None:
+        """Waits until the worker has taken it, or has ended."""
+        self._interpreter.tell(order)
+        await self._interpreter.drained()
+
+    async def answer(self) -> Answer | None:
+        """None if the worker has ended without one."""
+        await self._over.wait()
+        return self._answer
+
+    def take(self, message: Message) -> None:
+        if self.over:
+            return
+        if isinstance(message, self._kind):
+            self._answer = message
+            self._over.set()
+        elif self._on_message:
+            self._on_message(message)
+        else:
+            raise FrameError("a message out of turn")
+
+    def give_up(self) -> None:
+        self._over.set()
