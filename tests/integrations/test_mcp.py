@@ -106,6 +106,17 @@ def test_ctrl_c_ends_it_while_stdin_is_open():
         assert process.wait(60) == -signal.SIGINT
 
 
+def test_it_ends_quietly_when_its_host_dies(client):
+    command = ["executor", "mcp", "--address", client.address]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, **pipes) as process:
+        process.stdout.close()
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n' * 20)
+        process.stdin.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 0
+
+
 async def test_files_go_in_and_out():
     binary = base64.b64encode(bytes(range(256))).decode()
     async with Client(stdio()) as mcp:

@@ -65,8 +65,11 @@ async def serve_stdio(client: AsyncClient, options: Options, session_id: str | N
         if tool.hosts:  # Those of the named session.
             definitions[calls.index(tools.RunCode)].annotations = tools.REACHES_OUT
         server = _server(definitions, handle)
-        async with stdio_server() as (reader, writer):
-            await server.run(reader, writer, server.create_initialization_options())
+        try:
+            async with stdio_server() as (reader, writer):
+                await server.run(reader, writer, server.create_initialization_options())
+        except* (BrokenPipeError, ConnectionResetError):
+            pass  # The host has died, which ends the conversation as the end of stdin does.
 
 
 async def serve_http(
