@@ -1,5 +1,6 @@
 """The `executor` command. Each subcommand is a module here, which defines `command`."""
 
+import gc
 import importlib
 
 import click
@@ -28,6 +29,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        gc.freeze()  # Collecting all that is imported, at exit, would take a fifth of a short run.
         return command
 
 
