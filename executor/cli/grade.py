@@ -56,9 +56,11 @@ def command(
     Without --address it starts a private server, where a case gets 10 seconds by default.
     """
     cases = _find_cases(folder, needs_answers=not checker)
-    code, language = _read(program, language)
-    judge = Checker(*_read(checker, None), files=checker_files) if checker else None
-    if checker_files and not checker:
+    code, language = _read(program, language, "give --language")
+    judge = None
+    if checker:
+        judge = Checker(*_read(checker, None, "rename it, as in check.py"), files=checker_files)
+    elif checker_files:
         raise click.UsageError("--checker-file needs --checker")
     if not (limits.timeout or connection.address):
         limits = dataclasses.replace(limits, timeout=max(_TIMEOUT, 2 * (limits.cpu_time or 0)))
@@ -82,9 +84,9 @@ def command(
     sys.exit(not report.ok)
 
 
-def _read(file: Path, language: str | None) -> tuple[str, str]:
+def _read(file: Path, language: str | None, remedy: str) -> tuple[str, str]:
     if not (language := language or languages.of_file(file.name)):
-        raise click.UsageError(f"the suffix of {file} names no language: give --language")
+        raise click.UsageError(f"the suffix of {file} names no language: {remedy}")
     return decode(file.name, file.read_bytes(), language), language
 
 
@@ -129,8 +131,8 @@ def _row(case: CaseResult) -> str:
     colour = "green" if case.verdict is Verdict.ACCEPTED else "red"
     verdict = click.style(f"{case.verdict:13}", colour)
     lines = case.message.strip().splitlines()[:1] or case.stderr.strip().splitlines()[-1:]
-    cause = "".join(lines) or f"exit code {case.exit_code}" * (
-        case.verdict in (Verdict.ERROR, Verdict.CRASHED)
-    )
+    cause = "".join(lines)
+    if not cause and case.verdict in (Verdict.ERROR, Verdict.CRASHED):
+        cause = f"exit code {case.exit_code}"
     used = f"{case.cpu_time:6.3f} s  {case.peak_memory_bytes / (1 << 20):6.1f} MiB"
     return f"{verdict}  {used}  {terminal.printable(cause[:160])}"

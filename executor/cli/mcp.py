@@ -15,46 +15,41 @@ import click
 from executor.access.address import Address
 from executor.access.gate import Gate
 from executor.access.tokens import Tokens
-from executor.cli.common.connection import Connection, Failure, connection_options
+from executor.cli.common.connection import Connection, Failure, connection_options, option
 from executor.cli.common.options import host_option, package_option, session_option
 from executor.client import AsyncClient
 
 
 @click.command("mcp")
-@click.option(
+@option(
     "--http",
+    "MCP_HTTP",
+    "Serve streamable HTTP at /mcp on this address, in place of stdio.",
     metavar="HOST:PORT",
-    envvar="EXECUTOR_MCP_HTTP",
-    show_envvar=True,
-    help="Serve streamable HTTP at /mcp on this address, in place of stdio.",
 )
-@click.option(
+@option(
     "--text-only",
+    "MCP_TEXT_ONLY",
+    "Send no images or attachments, for clients that fail on them.",
     is_flag=True,
-    envvar="EXECUTOR_MCP_TEXT_ONLY",
-    show_envvar=True,
-    help="Send no images or attachments, for clients that fail on them.",
 )
-@click.option(
+@option(
     "--folder",
+    "MCP_FOLDER",
+    "Let the model read this folder's files and add new ones. Over stdio only.",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    envvar="EXECUTOR_MCP_FOLDER",
-    show_envvar=True,
-    help="Let the model read this folder's files and add new ones. Over stdio only.",
 )
-@click.option(
+@option(
     "--tokens-file",
+    "TOKENS_FILE",
+    "The tokens that HTTP callers need, one name:token a line. Or set EXECUTOR_TOKENS.",
     type=click.Path(path_type=Path),
-    envvar="EXECUTOR_TOKENS_FILE",
-    show_envvar=True,
-    help="The tokens that HTTP callers need, one name:token a line. Or set EXECUTOR_TOKENS.",
 )
-@click.option(
+@option(
     "--allow-unauthenticated",
+    "ALLOW_UNAUTHENTICATED",
+    "With no tokens, answer to anyone who can connect, not only to this user and root.",
     is_flag=True,
-    envvar="EXECUTOR_ALLOW_UNAUTHENTICATED",
-    show_envvar=True,
-    help="With no tokens, answer to anyone who can connect, not only to this user and root.",
 )
 @session_option
 @package_option

@@ -124,7 +124,7 @@ class _Repl:
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """Make Ctrl-C stop the code but not the stream, which has its last words still to bring."""
+        """Make Ctrl-C stop the code but not the stream, which still has the result to deliver."""
 
         def interrupt() -> None:
             with suppress(ExecutorError):

@@ -1,14 +1,12 @@
 """`executor session`."""
 
 import json
-import os
 from datetime import datetime
-from pathlib import Path
 
 import click
 
 from executor.cli.common import options, transfers
-from executor.cli.common.connection import FILE, Connection, connection_options
+from executor.cli.common.connection import Connection, connection_options
 from executor.client import Limits
 
 
@@ -16,12 +14,6 @@ def _parse_labels(ctx: click.Context, param: click.Parameter, pairs: list[str]) 
     if bad := [pair for pair in pairs if "=" not in pair]:
         raise click.BadParameter(f"write {bad[0]}=VALUE")
     return dict(pair.split("=", 1) for pair in pairs)
-
-
-def _read_snapshot_id(ctx: click.Context, param: click.Parameter, file: Path | None) -> str | None:
-    if file is None:
-        return os.environ.get("EXECUTOR_SNAPSHOT", "").strip() or None
-    return file.read_text("utf-8-sig", errors="replace").strip()
 
 
 _label_option = click.option(
@@ -32,14 +24,6 @@ _label_option = click.option(
     metavar="NAME=VALUE",
     callback=_parse_labels,
     help="A label to give, or to look for. May be repeated.",
-)
-# A secret, as a session's id is.
-_snapshot_option = click.option(
-    "--snapshot-file",
-    "snapshot_id",
-    type=FILE,
-    callback=_read_snapshot_id,
-    help="Holds the id of the snapshot to use. Or set EXECUTOR_SNAPSHOT.",
 )
 
 
@@ -73,7 +57,7 @@ def command() -> None:
 @options.idle_timeout_option
 @options.limit_options
 @_label_option
-@_snapshot_option
+@options.snapshot_option
 @click.option("--rollback/--no-rollback", default=None, help="Undo a fatal cell, as is usual.")
 @connection_options
 def new(
@@ -175,7 +159,7 @@ def snapshots(*, labels: dict[str, str], connection: Connection) -> None:
 
 
 @command.command("delete-snapshot")
-@_snapshot_option
+@options.snapshot_option
 @connection_options
 def delete_snapshot(*, snapshot_id: str | None, connection: Connection) -> None:
     """Remove a snapshot. Sessions that have started from it go on."""

@@ -180,3 +180,10 @@ def test_output_is_live_and_ctrl_c_stops_the_code(terminal, named_session):
     screen.type("\x03")
     assert screen.process.wait() == 130
     assert named_session.run("x").result == "42"
+
+
+def test_a_checker_in_no_known_language_is_not_blamed_on_the_language_option(cli):
+    for name in ("solution.py", "1.in", "check"):
+        Path(name).write_text("1")
+    done = cli("grade", "solution.py", ".", "--language", "python", "--checker", "check")
+    assert done.returncode == 2 and "rename it" in done.stderr and "--language" not in done.stderr

@@ -52,3 +52,10 @@ def test_health_on_tcp_and_on_a_unix_socket(cli):
 def test_help_lists_every_command(cli):
     listed = cli("--help").stdout.partition("Commands:\n")[2]
     assert [line.split()[0] for line in listed.splitlines()] == list(COMMANDS)
+
+
+def test_an_empty_file_names_no_session_and_no_snapshot(cli):
+    Path("id").write_text("\n")
+    for arguments in (["files", "--session-file"], ["new", "--snapshot-file"]):
+        done = cli("session", *arguments, "id")
+        assert done.returncode == 2 and "id is empty" in done.stderr

@@ -37,19 +37,20 @@ class Connection:
         return self.client() if self.address else Client.local(**settings)
 
 
-def _option(flag: str, variable: str, text: str, **more: Any) -> Callable[[Any], Any]:
+def option(flag: str, variable: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    """A flag that can also be set as EXECUTOR_`variable`."""
     return click.option(flag, envvar=f"EXECUTOR_{variable}", show_envvar=True, help=text, **more)
 
 
 # There is no --token: any user of the machine can read a command line.
 _OPTIONS = (
-    _option("--address", "ADDRESS", "The server: HOST:PORT or unix:PATH.", metavar="ADDRESS"),
-    _option("--token-file", "TOKEN_FILE", "Holds the token. Or set EXECUTOR_TOKEN.", type=FILE),
-    _option("--tls", "CONNECT_TLS", "Use TLS. Each of the next four implies it.", is_flag=True),
-    _option("--ca", "CONNECT_CA", "The certificate authorities to trust, as PEM.", type=FILE),
-    _option("--cert", "CONNECT_CERT", "The client's certificate, for mutual TLS.", type=FILE),
-    _option("--key", "CONNECT_KEY", "That certificate's private key.", type=FILE),
-    _option("--server-name", "CONNECT_SERVER_NAME", "The name on the server's certificate."),
+    option("--address", "ADDRESS", "The server: HOST:PORT or unix:PATH.", metavar="ADDRESS"),
+    option("--token-file", "TOKEN_FILE", "Holds the token. Or set EXECUTOR_TOKEN.", type=FILE),
+    option("--tls", "CONNECT_TLS", "Use TLS. Each of the next four implies it.", is_flag=True),
+    option("--ca", "CONNECT_CA", "The certificate authorities to trust, as PEM.", type=FILE),
+    option("--cert", "CONNECT_CERT", "The client's certificate, for mutual TLS.", type=FILE),
+    option("--key", "CONNECT_KEY", "That certificate's private key.", type=FILE),
+    option("--server-name", "CONNECT_SERVER_NAME", "The name on the server's certificate."),
 )
 
 
@@ -67,7 +68,7 @@ def connection_options(function: Callable[..., None]) -> Callable[..., None]:
                 token=token_file.read_text("utf-8-sig") if token_file else None,
                 tls=TLS(**security) if tls or any(security.values()) else None,
             )
-            Endpoint(connection.address, connection.token, connection.tls)
+            Endpoint(connection.address, connection.token, connection.tls)  # which checks them
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         try:
@@ -79,6 +80,6 @@ def connection_options(function: Callable[..., None]) -> Callable[..., None]:
         except (ExecutorError, OSError) as error:
             raise Failure(str(error)) from None
 
-    for option in reversed(_OPTIONS):
-        command = option(command)
+    for add_option in reversed(_OPTIONS):
+        command = add_option(command)
     return command

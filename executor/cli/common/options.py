@@ -28,12 +28,19 @@ class Size(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"{value!r} is not a size such as 512MiB or 2GB", param, ctx)
 
 
-def _read_session_id(ctx: click.Context, param: click.Parameter, file: Path | None) -> str | None:
-    if file is None:
-        return os.environ.get("EXECUTOR_SESSION", "").strip() or None
-    if session_id := file.read_text("utf-8-sig", errors="replace").strip():
-        return session_id
-    raise click.BadParameter(f"{file} is empty")
+def _id_option(kind: str) -> Callable[[Any], Any]:
+    """An id is a secret like the token, so it comes from a file or a variable, not from a flag."""
+    variable = f"EXECUTOR_{kind.upper()}"
+
+    def read(ctx: click.Context, param: click.Parameter, file: Path | None) -> str | None:
+        if file is None:
+            return os.environ.get(variable, "").strip() or None
+        if text := file.read_text("utf-8-sig", errors="replace").strip():
+            return text
+        raise click.BadParameter(f"{file} is empty")
+
+    text = f"Holds the id of the {kind} to use. Or set {variable}."
+    return click.option(f"--{kind}-file", f"{kind}_id", type=FILE, callback=read, help=text)
 
 
 def _parse_env(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> dict[str, str]:
@@ -46,14 +53,8 @@ def _parse_env(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> 
     return env
 
 
-# An id is a secret like the token, so it has no place on the command line either.
-session_option = click.option(
-    "--session-file",
-    "session_id",
-    type=FILE,
-    callback=_read_session_id,
-    help="Holds the id of the session to use. Or set EXECUTOR_SESSION.",
-)
+session_option = _id_option("session")
+snapshot_option = _id_option("snapshot")
 env_option = click.option(
     "-e",
     "--env",

@@ -33,7 +33,7 @@ def download(session: Session, path: str, folder: Path, *, overwrite: bool) -> N
 
 
 def save(result: Result, session: Session | None, folder: Path, *, overwrite: bool) -> None:
-    """As `Result.save`. A file that cannot be had gets a note: the exit code is the code's."""
+    """As `Result.save`. A missing file only gets a note, so that the code's exit code stands."""
 
     def fetch(file: File, target: Path, overwrite: bool) -> None:
         assert session
