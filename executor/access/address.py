@@ -57,7 +57,7 @@ def is_loopback(text: str) -> bool:
     """For an address, or a Host header, which may lack its port."""
     for candidate in (text, f"{text}:80"):
         try:
-            return Address.parse(candidate, unix=False).is_loopback
+            return Address.parse(candidate).is_loopback
         except ValueError:
             continue
     return False

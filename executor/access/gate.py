@@ -21,7 +21,7 @@ class NotAdmitted(Exception):
 @dataclass
 class Gate:
     """With tokens, a token names the tenant. Otherwise a client's certificate does. With neither
-    there is one tenant, whose name is empty, and only certain users of this machine are it."""
+    there is one tenant, whose name is empty, and only certain local users are admitted."""
 
     tokens: Tokens = field(default_factory=Tokens)
     has_certificates: bool = False
@@ -56,7 +56,7 @@ class Gate:
             if not (name := certificate_name()):
                 raise NotAdmitted("the client's certificate has no name")
             return name
-        if self.open_to_all or (addresses := ends()) is None:  # which its mode guards
+        if self.open_to_all or (addresses := ends()) is None:  # a Unix socket's mode guards it
             return ""
         user = connected_user(*addresses)
         if user is None or user not in (0, os.geteuid(), *self.other_users):

@@ -73,7 +73,7 @@ def _digest(token: str) -> bytes:
 
 
 def _entries(text: str, source: str) -> Iterator[tuple[str, str]]:
-    """Each entry, after its place."""
+    """Pairs of a place, for error messages, and the entry there."""
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
         if not line.lstrip().startswith("#"):
             for entry in filter(str.strip, line.split(",")):

@@ -48,7 +48,7 @@ def _ask(near: bytes, near_port: int, far: bytes, far_port: int) -> int | None:
     kind, state, user, inode = _ANSWER.unpack_from(_kernel().recv(4096).ljust(_ANSWER.size))
     if kind == _ERROR:
         raise OSError
-    # A socket that has been closed has no inode, and passes for root's.
+    # A socket that has been closed has no inode, and is reported as root's.
     return int(user) if inode and state != _LISTENING else None
 
 

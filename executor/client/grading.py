@@ -9,7 +9,7 @@ from typing import Self, TypedDict
 from executor.client.errors import BadRequestError
 from executor.client.files.file import Files
 from executor.client.limits import Limits, seconds
-from executor.client.request import MAX_MESSAGE_BYTES, execute_request
+from executor.client.request import MAX_MESSAGE_BYTES, check_names, execute_request
 from executor.v1 import executor_pb2 as pb
 
 MOST_CASES = 10_000
@@ -133,9 +133,7 @@ class Grader:
     """Makes the requests of one grading, and gathers what they answer."""
 
     def __init__(self, code: str, cases: Iterable[Case], options: GradeOptions) -> None:
-        if unknown := options.keys() - GradeOptions.__optional_keys__:
-            known = ", ".join(GradeOptions.__annotations__)
-            raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+        check_names(options, GradeOptions)
         self._cases, self._on_case = list(cases), options.get("on_case")
         if not 0 < (count := len(self._cases)) <= MOST_CASES:
             raise BadRequestError(f"cases holds {count}, and must hold 1 to {MOST_CASES}")
@@ -146,7 +144,7 @@ class Grader:
                 raise BadRequestError(f"cases[{index}] needs expected or a test")
             if case.test and case.expected is not None:
                 raise BadRequestError(f"cases[{index}] has both expected and a test")
-            if sum(map(_size, (case.stdin, case.expected, case.test))) > room:
+            if _size(case) > room:
                 most = MAX_MESSAGE_BYTES >> 20
                 raise BadRequestError(f"cases[{index}] passes {most} MiB, with the code and files")
         self._results: dict[int, CaseResult] = {}
@@ -155,12 +153,12 @@ class Grader:
         self._over = False
 
     def requests(self) -> Iterator[pb.GradeRequest]:
-        """Ask for the next once the last has been answered."""
+        """`read` all answers to one request before taking the next."""
         while self._first < len(self._cases) and not self._over:
             request, size = pb.GradeRequest(), self._common.ByteSize()
             request.CopyFrom(self._common)
             for case in self._cases[self._first :]:
-                size += sum(map(_size, (case.stdin, case.expected, case.test))) + 32
+                size += _size(case) + 32
                 if request.cases and size > _CALL_BYTES:
                     break
                 request.cases.add(
@@ -175,7 +173,7 @@ class Grader:
     def read(self, response: pb.GradeResponse) -> None:
         self._compile_output = response.compilation.output or self._compile_output
         for message in response.results.cases:
-            if (index := self._first + message.index) not in self._results:  # or it was repeated
+            if (index := self._first + message.index) not in self._results:  # a retry repeats it
                 result = CaseResult.from_proto(message, index, self._cases[index].name)
                 self._results[index] = result
                 self._over |= self._common.stop_at_failure and result.verdict != Verdict.ACCEPTED
@@ -215,8 +213,9 @@ def _without_cases(code: str, options: GradeOptions) -> pb.GradeRequest:
     return request
 
 
-def _size(part: str | bytes | Path | None) -> int:
-    return part.stat().st_size if isinstance(part, Path) else len(_content(part))
+def _size(case: Case) -> int:
+    parts = case.stdin, case.expected, case.test
+    return sum(p.stat().st_size if isinstance(p, Path) else len(_content(p)) for p in parts)
 
 
 def _content(part: str | bytes | Path | None) -> bytes:

@@ -61,10 +61,10 @@ class LocalServer:
         deadline = time.monotonic() + START_SECONDS
         while not self._serving():
             if self.process.poll() is not None:
-                raise ServerStartError(f"the private server did not start:\n{self._said()}")
+                raise ServerStartError(f"the private server did not start:\n{self._output()}")
             if time.monotonic() > deadline:
                 raise ServerStartError(
-                    f"the private server was not ready after {START_SECONDS:g} s:\n{self._said()}"
+                    f"the private server was not ready after {START_SECONDS:g} s:\n{self._output()}"
                 )
             time.sleep(0.01)
 
@@ -81,7 +81,7 @@ class LocalServer:
             return is_serving(channel, timeout=1)
         return False
 
-    def _said(self) -> str:
+    def _output(self) -> str:
         self._log.seek(0)
         return self._log.read()[-8000:].decode(errors="replace").strip()
 

@@ -39,10 +39,15 @@ class RunOptions(TypedDict, total=False):
     """What the code may reach, of what the server allows. `["*"]` is all of that."""
 
 
+def check_names(options: Mapping[str, object], known: type) -> None:
+    """`known` is a TypedDict, which checks nothing at run time."""
+    if unknown := options.keys() - known.__annotations__.keys():
+        names = ", ".join(known.__annotations__)
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {names}")
+
+
 def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.ExecuteRequest:
-    if unknown := options.keys() - RunOptions.__optional_keys__:
-        known = ", ".join(RunOptions.__annotations__)
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    check_names(options, RunOptions)
     stdin, limits = options.get("stdin"), options.get("limits")
     try:
         request = pb.ExecuteRequest(
@@ -59,7 +64,7 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
         )
         if compile_limits := options.get("compile_limits"):
             request.compile_limits.CopyFrom(compile_limits.to_proto())
-        ask_for(request, options.get("packages"), options.get("hosts"))
+        add_packages_and_hosts(request, options.get("packages"), options.get("hosts"))
         if (seconds := options.get("tool_timeout")) is not None:
             request.tool_timeout.CopyFrom(duration("tool_timeout", seconds))
         room = MAX_MESSAGE_BYTES - len(request.stdin)
@@ -78,7 +83,7 @@ def execute_request(code: str, options: RunOptions, session_id: str = "") -> pb.
     return request
 
 
-def ask_for(
+def add_packages_and_hosts(
     request: pb.ExecuteRequest | pb.CreateSessionRequest,
     packages: Sequence[str] | None,
     hosts: Sequence[str] | None,

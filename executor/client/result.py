@@ -222,7 +222,7 @@ class Result:
         return saving.save_all(folder, self.files, shown, overwrite=overwrite, fetch=self._fetch)
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, pb.ExecuteResponse]]:
-        # Without the way back to the session, which holds its id and the token.
+        # Leaves out `_fetch`, which holds the session's id and the token.
         return type(self), (self.code, self.response)
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from executor.client.errors import (
 DEFAULT_RETRY_FOR = 30.0
 # Stopping code and closing a session are done on the way out, when nobody wants to wait.
 CLEANUP_SECONDS = 3.0
-# Counted, since each can move a whole file, which takes nothing from the budget for waiting.
+# The budget counts only pauses, and each attempt can move a whole file, so these are counted too.
 _DOWNLOAD_ATTEMPTS = 4
 _WORTH_RETRYING = {reason.name for reason in Reason if reason.retry}
 
@@ -49,6 +49,6 @@ class Retry:
         self._backoff = min(self._backoff * 2, 1.0)
         self._budget -= delay
         if self._budget < 0:
-            # A refusal would claim that nothing ran, which an earlier break leaves open.
+            # A refusal would claim that nothing ran, which is unknown after a broken connection.
             raise self.broken or error from None
         return delay

@@ -66,14 +66,14 @@ def describe(
         "returns what it printed, its last expression's value or its traceback. Variables, imports "
         "and files last from call to call. `!command` runs a shell command. Show plots with "
         "matplotlib, and save files in the working directory, /workspace.\n"
-        f"{_ways_out(info, packages or (), hosts or ())}\n"
+        f"{_network(info, packages or (), hosts or ())}\n"
         f"Limits: {held['timeout']:g} s{cpu_time} for each call, "
         f"{_size(held['memory_bytes'])} of memory, {_size(held['disk_bytes'])} of files.\n"
         f"{_packages(info.packages)}"
     )
 
 
-def _ways_out(info: ServerInfo, packages: Sequence[str], hosts: Sequence[str]) -> str:
+def _network(info: ServerInfo, packages: Sequence[str], hosts: Sequence[str]) -> str:
     reached = ", ".join(_reached(hosts, info.allowed_hosts))
     if not (reached or info.installs_packages):
         return "There is no network, so nothing can be downloaded or installed."

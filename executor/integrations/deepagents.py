@@ -77,7 +77,7 @@ class SessionSandbox(BaseSandbox):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._rollback_untold = False
+        self._rollback_unreported = False
 
     @property
     def id(self) -> str:
@@ -112,8 +112,8 @@ class SessionSandbox(BaseSandbox):
         output = result.stdout + result.stderr
         if result.status not in (Status.OK, Status.ERROR):
             output += f"\n[The command was stopped: {result.status.replace('_', ' ')}.]"
-        if self._rollback_untold:
-            output, self._rollback_untold = f"{output}\n{_ROLLED_BACK}", False
+        if self._rollback_unreported:
+            output, self._rollback_unreported = f"{output}\n{_ROLLED_BACK}", False
         return ExecuteResponse(output, result.exit_code, result.response.stdout_truncated)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
@@ -161,7 +161,7 @@ class SessionSandbox(BaseSandbox):
 
     def _run(self, request: pb.ExecuteRequest) -> Result:
         result = self._session._client._run(request)
-        self._rollback_untold |= result.rolled_back
+        self._rollback_unreported |= result.rolled_back
         return result
 
     def _request(self, command: str, timeout: int | None = None) -> pb.ExecuteRequest:

@@ -127,7 +127,7 @@ class Conversation:
         with self._request(entries, stream=True) as events:
             for event in events:
                 data = event.data
-                if hasattr(data, "output_index"):  # Each response counts from 0, the whole once.
+                if hasattr(data, "output_index"):  # Each response counts from 0.
                     data.output_index = first_index + (data.output_index or 0)
                     next_index = max(next_index, data.output_index + 1)
                 if isinstance(data, models.FunctionCallEvent):

@@ -52,19 +52,19 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
         # What the agent has sent, to send again when the interpreter has been replaced.
         self._tools: dict[str, Any] = {}
         self._variables: dict[str, Any] = {}
-        self._untold_loss = ""
+        self._unreported_loss = ""
 
     def __call__(self, code_action: str) -> CodeOutput:
         """Run one step of the model's."""
         result = self._session.run(
             code_action, tools=self._functions, tool_timeout=self._tool_timeout
         )
-        notice = _notice(result) or self._untold_loss
+        notice = _notice(result) or self._unreported_loss
         if result.state_lost:
             self.send_variables(self._variables)
-        if _notice(result):  # A save may be older than the tools.
+        if _notice(result):  # The restored state may be from before the tools were sent.
             self.send_tools(self._tools)
-        self._untold_loss = ""
+        self._unreported_loss = ""
         if self._on_result:
             self._on_result(result)
 
@@ -87,7 +87,7 @@ class SessionExecutor(RemotePythonExecutor):  # type: ignore[misc]
     def run_code_raise_errors(self, code: str, *, stdin: str = "") -> CodeOutput:
         """Run the set-up code that defines tools and variables."""
         result = self._session.run(code, stdin=stdin)
-        self._untold_loss = _notice(result) or self._untold_loss
+        self._unreported_loss = _notice(result) or self._unreported_loss
         if not result.ok:
             raise InterpreterError(f"Setting up the sandbox failed:\n{result.code_output}")
         return CodeOutput(output=result.result, logs=result.stdout, is_final_answer=False)
@@ -144,7 +144,7 @@ def _as_function(tool: Any) -> Callable[..., Any]:
 
 
 def _check_runs_no_code_here(tool: Any) -> None:
-    """The sandbox's code could give such a one its own to run, outside the sandbox."""
+    """Through a tool that runs code in this process, the sandbox's code could escape."""
     executor = getattr(tool, "python_executor", None)
     if isinstance(tool, PythonInterpreterTool) or isinstance(executor, LocalPythonExecutor):
         raise ValueError(

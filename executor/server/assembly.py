@@ -12,9 +12,7 @@ from executor.engine.sessions.sessions import Sessions
 from executor.engine.sharing.counts import Counts, OwnCounts
 from executor.sandbox import templates
 from executor.sandbox.errors import HostError, SandboxError
-from executor.sandbox.host import blueprint, machine
-from executor.sandbox.host import installation as environment
-from executor.sandbox.host import setup as host
+from executor.sandbox.host import blueprint, installation, machine, setup
 
 from . import access, doors, sizing, store
 from .settings import Settings
@@ -25,7 +23,7 @@ class Basis:
     """What a server has once, however many engines it has."""
 
     sizes: sizing.Sizing
-    enforcement: host.Enforcement
+    enforcement: setup.Enforcement
     counts: Counts
 
 
@@ -33,7 +31,7 @@ class Basis:
 async def basis(settings: Settings) -> AsyncIterator[Basis]:
     sizes = sizing.size(settings, machine.measure())
     bounds = sizes.total_memory_bytes, sizes.total_processes
-    async with host.enforce(settings.enforcement, *bounds) as enforcement:
+    async with setup.enforce(settings.enforcement, *bounds) as enforcement:
         yield Basis(sizes, enforcement, OwnCounts(running=sizes.running, sessions=sizes.sessions))
 
 
@@ -46,11 +44,11 @@ async def build(settings: Settings, basis: Basis) -> AsyncIterator[LocalService]
     except languages.LanguageError as error:
         raise HostError(f"Cannot read a language from {error}") from None
     needs = [pattern for language in known for pattern in language.mounts]
-    code_environment = environment.inspect(settings.python, settings.mount, needs)
-    access.check_secrets(settings, code_environment)
+    environment = installation.inspect(settings.python, settings.mount, needs)
+    access.check_secrets(settings, environment)
     async with (
-        doors.build(settings, code_environment) as (ways_out, with_packages),
-        host.prepare(
+        doors.build(settings, environment) as (built_doors, with_packages),
+        setup.prepare(
             with_packages,
             basis.enforcement,
             usual=allowance(sizes.policy.default),
@@ -59,10 +57,10 @@ async def build(settings: Settings, basis: Basis) -> AsyncIterator[LocalService]
             own_proc=settings.proc,
             templates=templates.STARTED[settings.preload],
             spares=settings.spares,
-        ) as prepared,
+        ) as host,
     ):
         scheduler = Scheduler(
-            prepared,
+            host,
             basis.counts,
             admitted=sizes.running + sizes.queued,
             memory_bytes=sizes.total_memory_bytes,
@@ -73,9 +71,9 @@ async def build(settings: Settings, basis: Basis) -> AsyncIterator[LocalService]
             sizes.policy,
             idle_seconds=sizes.idle_seconds,
             most_idle_seconds=settings.max_idle_timeout,
-            keeping=store.keeping(settings, scheduler, code_environment),
+            keeping=store.keeping(settings, scheduler, environment),
         )
-        engine = LocalService(prepared, sizes.policy, scheduler, sessions, known, ways_out)
+        engine = LocalService(host, sizes.policy, scheduler, sessions, known, built_doors)
         try:
             yield engine
         finally:

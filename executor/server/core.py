@@ -89,7 +89,7 @@ class OneEngine:
         deadline = time.monotonic() + grace
 
         def may_start(job: Job, in_session: bool) -> bool:
-            """No call starts that might have to be killed, unless sessions are to be served on."""
+            """No call starts that might have to be killed, except early in --drain-sessions."""
             left = deadline - time.monotonic()
             early = serves_on and in_session and left > grace / 2
             return early or seconds(job.limits.timeout) < left

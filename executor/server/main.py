@@ -72,7 +72,7 @@ async def serve(settings: Settings) -> None:
         stack.push_async_callback(core.close)  # while its callers can still be answered
         if replicas and settings.advertise:
             await replicas[1].check_tls(listener.address, settings.advertise)
-        if not await _unless(stop.asked, core.start()):
+        if not await _finishes_before(stop.asked, core.start()):
             return
         gc.freeze()  # full collections would otherwise pause calls to look at all that is imported
         listener.health.set(True)
@@ -84,16 +84,20 @@ async def serve(settings: Settings) -> None:
                 await asyncio.wait_for(stop.asked.wait(), 0.25)
         listener.health.set(False)
         _log.info("stopping", extra={"grace_seconds": settings.shutdown_grace})
-        await core.close(save=await _unless(stop.now, core.drain()) and not stop.now.is_set())
+        drained = await _finishes_before(stop.now, core.drain())
+        await core.close(save=drained and not stop.now.is_set())
     _log.info("stopped")
 
 
-async def _unless(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> bool:
-    """Whether the work came to its end first."""
-    tasks = asyncio.create_task(work), asyncio.create_task(event.wait())
-    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    tasks[1].cancel()
-    return not tasks[0].cancel() and tasks[0].result() is None
+async def _finishes_before(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> bool:
+    """If the event comes first, the work is cancelled."""
+    working, waiting = asyncio.create_task(work), asyncio.create_task(event.wait())
+    await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    waiting.cancel()
+    if working.cancel():
+        return False
+    working.result()  # raises what the work raised
+    return True
 
 
 async def _open_listeners(

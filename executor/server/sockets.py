@@ -1,4 +1,4 @@
-"""Opens the ports for HTTP and metrics, and looks ahead for gRPC, which opens its own."""
+"""Opens the ports for HTTP and metrics, and checks the one that gRPC opens by itself."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ def bind(flag: str, address: Address) -> tuple[socket.socket, Address]:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise HostError(f"Cannot listen on {address} ({flag}): {cause}.") from None
-    # Connections inherit these. A caller that has vanished is found out, and its code stopped.
+    # Connections inherit these. A caller that has vanished is detected, and its code stopped.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)

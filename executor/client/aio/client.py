@@ -22,7 +22,7 @@ from executor.client.grading import Case, GradeOptions, Grader, Report
 from executor.client.limits import Limits, ServerInfo
 from executor.client.request import (
     RunOptions,
-    ask_for,
+    add_packages_and_hosts,
     execute_request,
     interrupt_request,
     session_request,
@@ -35,7 +35,7 @@ from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
 # For a call that may have to load a session from the store.
-COPY_TIMEOUT = 600.0
+_RESTORE_TIMEOUT = 600.0
 
 
 class AsyncClient:
@@ -128,13 +128,13 @@ class AsyncClient:
         Either await this, or enter it with `async with`.
         """
         request = session_request(limits, idle_timeout, env)
-        ask_for(request, packages, hosts)
+        add_packages_and_hosts(request, packages, hosts)
         if snapshot == "":  # which the proto takes for none
             raise BadRequestError("snapshot is empty")
         request.MergeFrom(
             pb.CreateSessionRequest(labels=labels, rollback=rollback, snapshot_id=snapshot or "")
         )
-        response = await self._call("CreateSession", request, timeout=COPY_TIMEOUT)
+        response = await self._call("CreateSession", request, timeout=_RESTORE_TIMEOUT)
         return AsyncSession(self, response.session)
 
     async def sessions(self, *, labels: Mapping[str, str] | None = None) -> list[AsyncSession]:
@@ -152,7 +152,7 @@ class AsyncClient:
         await self._call("DeleteSnapshot", pb.DeleteSnapshotRequest(snapshot_id=snapshot_id))
 
     async def attach(self, session_id: str) -> AsyncSession:
-        """Take up an existing session, and restart its idle clock."""
+        """Connect to an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
         response: pb.GetSessionResponse = await self._call("GetSession", request)
         return AsyncSession(self, response.session)
@@ -214,12 +214,13 @@ class AsyncClient:
         await self._connection.shield(lambda: self._call(method, request, retry))
 
     async def _run(self, request: pb.ExecuteRequest, tools: function.Tools | None = None) -> Result:
-        if tools:  # whose calls come as events
+        if tools:  # Only a stream can carry their calls.
             results = [each async for each in self._stream(request, tools) if type(each) is Result]
             return results[0]
         retry = self._retry(idempotent=bool(request.request_id))
         try:
-            if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
+            # A call with an id needs no heartbeats: if a proxy cuts it off, the retry resumes it.
+            if self._is_direct or request.request_id:
                 response = await self._call("Execute", request, retry, timeout=None)
             else:
                 response = await self._retrying(
@@ -279,7 +280,7 @@ class AsyncClient:
         call = self._connection.stub.ExecuteStream(asked, metadata=self._metadata)
         try:
             (response,) = [message.done async for message in call if message.HasField("done")]
-            self._is_direct = not proxies.name_in(await call.initial_metadata())
+            self._is_direct = not proxies.proxy_name(await call.initial_metadata())
             return response
         finally:
             call.cancel()

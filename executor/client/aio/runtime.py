@@ -32,7 +32,7 @@ sleep = asyncio.sleep
 
 
 class Connection:
-    """A channel to the server, with what must end before it does."""
+    """A channel to the server, which closes only once its shielded calls have ended."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint

@@ -36,7 +36,7 @@ from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
 # A refusal starts with its field's name. The model cannot mend these.
-_APPLICATIONS_FIELDS = ("env", "hosts", "limits", "packages", "tool")
+_APPLICATION_FIELDS = ("env", "hosts", "limits", "packages", "tool")
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ class AsyncCodeTool:
     packages: Sequence[str] | None = None
     hosts: Sequence[str] | None = None
     session_id: str | None = None
-    """A session to take up. Afterwards, the one in use: it changes when a session starts."""
+    """A session to attach to. Afterwards, the one in use: it changes when a session starts."""
     keep: bool | None = None
     """Whether closing leaves the session open. By default it does if `session_id` is given."""
 
@@ -90,7 +90,7 @@ class AsyncCodeTool:
             self.keep = self.session_id is not None
         self._inputs = {stored_path(p): read(source, p) for p, source in named_sources(self.files)}
         self._session: AsyncSession | None = None
-        self._to_take_up = self.session_id
+        self._to_attach = self.session_id
         self._each_call = RunOptions(tool_timeout=self.tool_timeout, hosts=self.hosts)
         self._functions = functions.collect(self.tools)
         self._tools = {name: each.call for name, each in self._functions.items()}
@@ -203,7 +203,7 @@ class AsyncCodeTool:
 
     async def _fetch_description(self) -> None:
         if not self._sandbox_text:
-            await self._take_up()
+            await self._attach()
             text = tool_text.describe(
                 await self.client.info(toolchains=False), self.limits, self.packages, self.hosts
             )
@@ -217,14 +217,14 @@ class AsyncCodeTool:
                 return Reply(tool_text.NOT_STARTED, None)
             result = await self._execute(call.request)
         except BadRequestError as error:
-            if str(error).startswith(_APPLICATIONS_FIELDS):
+            if str(error).startswith(_APPLICATION_FIELDS):
                 raise
             return Reply(tool_text.refusal(error), None)
         except SnapshotDamagedError as error:
             self._note_loss()
             return Reply(tool_text.refusal(error), None)
         except (SandboxLostError, SessionNotFoundError):
-            # It may yet come back from the store. If there is no telling, the next call asks.
+            # It may yet come back from the store. If this check fails, the next call repeats it.
             with suppress(ExecutorError):
                 if not await session._exists():
                     self._note_loss()
@@ -242,12 +242,12 @@ class AsyncCodeTool:
         assert isinstance(event, Result), "a stream ends with its result"
         return event
 
-    async def _take_up(self) -> None:
+    async def _attach(self) -> None:
         """Go on in the session that was named, if it is still there."""
-        if self._to_take_up is None:
+        if self._to_attach is None:
             return
         try:
-            session = await self.client.attach(self._to_take_up)
+            session = await self.client.attach(self._to_attach)
             # Only those that it lacks, since the code may have changed the others.
             present = {file.path for file in await session.list_files()} if self._inputs else ()
             for path, file in self._inputs.items():
@@ -267,12 +267,12 @@ class AsyncCodeTool:
             if session.hosts:
                 self.hosts = [*session.hosts, *(self.hosts or ())]
             self._session, self.limits = session, replace(session.limits, **chosen)
-        self._to_take_up = None
+        self._to_attach = None
 
     async def _live_session(self) -> AsyncSession:
         """The session, or a new one with the input files if that has ended."""
         self._check_open()
-        await self._take_up()
+        await self._attach()
         if session := self._session:
             # Asked beforehand: once code is sent, a missing session may have died running it.
             with suppress(SnapshotDamagedError):

@@ -17,7 +17,7 @@ from executor.client.files.file import File, LocalPath, Source, default_path, ex
 from executor.v1 import executor_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
-# Of one call, where a proxy limits that. nginx takes 1 MiB unless it is told otherwise.
+# The size of one call where a proxy limits bodies. nginx's default limit is 1 MiB.
 _PIECE_BYTES = 1_000_000
 
 Destination = LocalPath | IO[bytes]
@@ -54,7 +54,7 @@ class Upload(ExitStack):
         self._failure: Exception | None = None
 
     def restart(self, *, in_pieces: bool = False) -> None:
-        """Once in pieces, each `messages` is the next piece."""
+        """After `in_pieces`, each call of `messages` gives the next piece of the file."""
         if in_pieces or self._header.upload_id:
             self._header.upload_id, self._offset = secrets.token_hex(16), 0
 
@@ -91,7 +91,7 @@ class Upload(ExitStack):
 
 
 class Download(ExitStack):
-    """Collects chunks out of sight, so that the destination gets all of a file or none."""
+    """Collects chunks in a scratch file, so that the destination gets all of a file or none."""
 
     def __init__(self, to: Destination | None, overwrite: bool, progress: Progress | None) -> None:
         super().__init__()

@@ -25,10 +25,10 @@ from executor.v1 import executor_pb2 as pb
 
 from .function import Function, raised, returned
 
-_AT_ONCE = 32  # as many as the server lets out
+_AT_ONCE = 32  # as many as the server lets the code call at once
 _PAUSE_SECONDS = 0.2
 _LARGE_BYTES = 64 << 10
-# The channel has been closed, too.
+# The last two are how gRPC reports a closed channel.
 _FAILURES = (ExecutorError, ValueError, grpc.aio.UsageError)
 
 
@@ -64,14 +64,14 @@ class _Answering:
         self._running.add(running)
         running.add_done_callback(self._running.discard)
 
-    def _after(
+    def _next_to_send(
         self, failure: Exception, call: pb.ToolCall, answer: pb.AnswerToolCallRequest
     ) -> pb.AnswerToolCallRequest | None:
         """What to send next. An answer is tried for as long as its execution goes on."""
         if isinstance(failure, BadRequestError) and not answer.HasField("error"):
             return raised(call, ValueError(str(failure)))
-        passing = isinstance(failure, ConnectionFailedError | NotServingError | ServerBusyError)
-        return answer if passing and not self._closed else None
+        transient = isinstance(failure, ConnectionFailedError | NotServingError | ServerBusyError)
+        return answer if transient and not self._closed else None
 
 
 class SyncAnswering(_Answering):
@@ -95,7 +95,7 @@ class SyncAnswering(_Answering):
                     self._send(answer)
                     return
                 except _FAILURES as failure:
-                    answer = self._after(failure, call, answer)
+                    answer = self._next_to_send(failure, call, answer)
                     time.sleep(_PAUSE_SECONDS)
 
 
@@ -122,7 +122,7 @@ class AsyncAnswering(_Answering):
                     await self._send(answer)
                     return
                 except _FAILURES as failure:
-                    answer = self._after(failure, call, answer)
+                    answer = self._next_to_send(failure, call, answer)
                     await asyncio.sleep(_PAUSE_SECONDS)
 
 

@@ -148,7 +148,7 @@ def _unwrapped(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _bound_names(call: object) -> set[str]:
-    """Of every partial in it, however that has been wrapped."""
+    """The keywords of every `partial` in it, however that has been wrapped."""
     names: set[str] = set()
     layers = [call]
     for layer in layers:
@@ -173,18 +173,18 @@ def _check_for(annotation: Any) -> Callable[[object], object]:
     return lambda value: adapter.validate_json(json.dumps(value), strict=True)
 
 
-class _Unsaid:
+class _Hidden:
     def __repr__(self) -> str:
         return "..."
 
 
 def _as_shown(parameter: Parameter) -> Parameter:
-    """A default may be a secret of the application's, unless it is a number or one of a few."""
+    """A default may be a secret of the application's, unless it is a number or a Literal."""
     plain = parameter.default is None or isinstance(parameter.default, int | float)
     listed = typing.get_origin(parameter.annotation) is typing.Literal
     if plain or listed or parameter.default is Parameter.empty:
         return parameter
-    return parameter.replace(default=_Unsaid())
+    return parameter.replace(default=_Hidden())
 
 
 def _from_numpy(value: Any) -> object:

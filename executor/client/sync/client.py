@@ -21,7 +21,7 @@ from executor.client.grading import Case, GradeOptions, Grader, Report
 from executor.client.limits import Limits, ServerInfo
 from executor.client.request import (
     RunOptions,
-    ask_for,
+    add_packages_and_hosts,
     execute_request,
     interrupt_request,
     session_request,
@@ -35,7 +35,7 @@ from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
 # For a call that may have to load a session from the store.
-COPY_TIMEOUT = 600.0
+_RESTORE_TIMEOUT = 600.0
 
 
 class Client:
@@ -124,13 +124,13 @@ class Client:
         are as for `run`, and hold for every call.
         """
         request = session_request(limits, idle_timeout, env)
-        ask_for(request, packages, hosts)
+        add_packages_and_hosts(request, packages, hosts)
         if snapshot == "":  # which the proto takes for none
             raise BadRequestError("snapshot is empty")
         request.MergeFrom(
             pb.CreateSessionRequest(labels=labels, rollback=rollback, snapshot_id=snapshot or "")
         )
-        response = self._call("CreateSession", request, timeout=COPY_TIMEOUT)
+        response = self._call("CreateSession", request, timeout=_RESTORE_TIMEOUT)
         return Session(self, response.session)
 
     def sessions(self, *, labels: Mapping[str, str] | None = None) -> list[Session]:
@@ -148,7 +148,7 @@ class Client:
         self._call("DeleteSnapshot", pb.DeleteSnapshotRequest(snapshot_id=snapshot_id))
 
     def attach(self, session_id: str) -> Session:
-        """Take up an existing session, and restart its idle clock."""
+        """Connect to an existing session, and restart its idle clock."""
         request = pb.GetSessionRequest(session_id=session_id)
         response: pb.GetSessionResponse = self._call("GetSession", request)
         return Session(self, response.session)
@@ -210,12 +210,13 @@ class Client:
         self._connection.shield(lambda: self._call(method, request, retry))
 
     def _run(self, request: pb.ExecuteRequest, tools: function.Tools | None = None) -> Result:
-        if tools:  # whose calls come as events
+        if tools:  # Only a stream can carry their calls.
             results = [each for each in self._stream(request, tools) if type(each) is Result]
             return results[0]
         retry = self._retry(idempotent=bool(request.request_id))
         try:
-            if self._is_direct or request.request_id:  # which outlasts a proxy's timeout
+            # A call with an id needs no heartbeats: if a proxy cuts it off, the retry resumes it.
+            if self._is_direct or request.request_id:
                 response = self._call("Execute", request, retry, timeout=None)
             else:
                 response = self._retrying(lambda: self._execute_with_heartbeats(request), retry)
@@ -273,7 +274,7 @@ class Client:
         call = self._connection.stub.ExecuteStream(asked, metadata=self._metadata)
         try:
             (response,) = [message.done for message in call if message.HasField("done")]
-            self._is_direct = not proxies.name_in(call.initial_metadata())
+            self._is_direct = not proxies.proxy_name(call.initial_metadata())
             return response
         finally:
             call.cancel()

@@ -25,7 +25,7 @@ sleep = time.sleep
 
 
 class Connection:
-    """A channel to the server, with what must end after it does."""
+    """A channel to the server. `after_close` holds what is to be stopped once it has closed."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._metadata = endpoint.metadata

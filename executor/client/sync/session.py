@@ -1,5 +1,5 @@
 # Generated from ../aio/session.py by scripts/unasync_client.py. Do not edit.
-"""A session, as its client has it."""
+"""The client's handle on a session."""
 
 from collections.abc import Generator, Mapping
 from contextlib import suppress
@@ -14,10 +14,7 @@ from executor.client.events import Event
 from executor.client.files.file import File, Source
 from executor.client.files.transfer import Destination, Download, Progress, Upload
 from executor.client.limits import Limits, duration
-from executor.client.request import (
-    RunOptions,
-    execute_request,
-)
+from executor.client.request import RunOptions, execute_request
 from executor.client.result import Result
 from executor.client.snapshot import Snapshot
 from executor.client.sync import runtime

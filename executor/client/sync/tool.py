@@ -37,7 +37,7 @@ from executor.v1 import executor_pb2 as pb
 
 T = TypeVar("T")
 # A refusal starts with its field's name. The model cannot mend these.
-_APPLICATIONS_FIELDS = ("env", "hosts", "limits", "packages", "tool")
+_APPLICATION_FIELDS = ("env", "hosts", "limits", "packages", "tool")
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class CodeTool:
     packages: Sequence[str] | None = None
     hosts: Sequence[str] | None = None
     session_id: str | None = None
-    """A session to take up. Afterwards, the one in use: it changes when a session starts."""
+    """A session to attach to. Afterwards, the one in use: it changes when a session starts."""
     keep: bool | None = None
     """Whether closing leaves the session open. By default it does if `session_id` is given."""
 
@@ -89,7 +89,7 @@ class CodeTool:
             self.keep = self.session_id is not None
         self._inputs = {stored_path(p): read(source, p) for p, source in named_sources(self.files)}
         self._session: Session | None = None
-        self._to_take_up = self.session_id
+        self._to_attach = self.session_id
         self._each_call = RunOptions(tool_timeout=self.tool_timeout, hosts=self.hosts)
         self._functions = functions.collect(self.tools)
         self._tools = {name: each.call for name, each in self._functions.items()}
@@ -202,7 +202,7 @@ class CodeTool:
 
     def _fetch_description(self) -> None:
         if not self._sandbox_text:
-            self._take_up()
+            self._attach()
             text = tool_text.describe(
                 self.client.info(toolchains=False), self.limits, self.packages, self.hosts
             )
@@ -216,14 +216,14 @@ class CodeTool:
                 return Reply(tool_text.NOT_STARTED, None)
             result = self._execute(call.request)
         except BadRequestError as error:
-            if str(error).startswith(_APPLICATIONS_FIELDS):
+            if str(error).startswith(_APPLICATION_FIELDS):
                 raise
             return Reply(tool_text.refusal(error), None)
         except SnapshotDamagedError as error:
             self._note_loss()
             return Reply(tool_text.refusal(error), None)
         except (SandboxLostError, SessionNotFoundError):
-            # It may yet come back from the store. If there is no telling, the next call asks.
+            # It may yet come back from the store. If this check fails, the next call repeats it.
             with suppress(ExecutorError):
                 if not session._exists():
                     self._note_loss()
@@ -241,12 +241,12 @@ class CodeTool:
         assert isinstance(event, Result), "a stream ends with its result"
         return event
 
-    def _take_up(self) -> None:
+    def _attach(self) -> None:
         """Go on in the session that was named, if it is still there."""
-        if self._to_take_up is None:
+        if self._to_attach is None:
             return
         try:
-            session = self.client.attach(self._to_take_up)
+            session = self.client.attach(self._to_attach)
             # Only those that it lacks, since the code may have changed the others.
             present = {file.path for file in session.list_files()} if self._inputs else ()
             for path, file in self._inputs.items():
@@ -266,12 +266,12 @@ class CodeTool:
             if session.hosts:
                 self.hosts = [*session.hosts, *(self.hosts or ())]
             self._session, self.limits = session, replace(session.limits, **chosen)
-        self._to_take_up = None
+        self._to_attach = None
 
     def _live_session(self) -> Session:
         """The session, or a new one with the input files if that has ended."""
         self._check_open()
-        self._take_up()
+        self._attach()
         if session := self._session:
             # Asked beforehand: once code is sent, a missing session may have died running it.
             with suppress(SnapshotDamagedError):

@@ -58,7 +58,6 @@ class Handles:
         return self._tools.pop((owner, handle))[1]
 
     def _forget_unused(self) -> None:
-        for key, (used, _) in list(self._tools.items()):
-            if time.monotonic() - used < _FORGET_SECONDS:
-                break
-            del self._tools[key]
+        cutoff = time.monotonic() - _FORGET_SECONDS
+        while self._tools and self._tools[oldest := next(iter(self._tools))][0] <= cutoff:
+            del self._tools[oldest]

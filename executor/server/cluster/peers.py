@@ -72,7 +72,7 @@ class Peers:
         try:
             if evicted:
                 await evicted.channel.close()
-            if not peer.connected and (error := await _greet(peer)):
+            if not peer.connected and (error := await _probe(peer)):
                 if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
                     raise Refusal(Reason.SERVER_BUSY, "the session's replica has too many calls")
                 details = {"replica": address, "cause": error.details()}
@@ -93,7 +93,7 @@ class Peers:
         name = self._server_name or advertised.host
         peer = self._dial(str(own_address), name)
         async with peer.channel:
-            if error := await _greet(peer):
+            if error := await _probe(peer):
                 raise HostError(
                     f"Other replicas could not connect to this one. --tls-cert must be for {name}"
                     " (see --replica-server-name) and signed by --replica-ca. With --tls-client-ca"
@@ -122,8 +122,8 @@ class Peers:
         return _Peer(channel, executor_pb2_grpc.ExecutorServiceStub(channel))
 
 
-async def _greet(peer: _Peer) -> grpc.aio.AioRpcError | None:
-    """Connects with a call that holds no token: a dead replica's address may have a new tenant."""
+async def _probe(peer: _Peer) -> grpc.aio.AioRpcError | None:
+    """Connects with a call that holds no token: a stranger may have a dead replica's address."""
     health: Any = health_pb2_grpc.HealthStub(peer.channel)
     try:
         await health.Check(

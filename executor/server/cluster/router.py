@@ -63,7 +63,7 @@ class Router:
             return await self._local.call(rpc, request, caller)
         if isinstance(request, Streamed):  # which can be sent only once, so it asks first
             await self.call("GetSession", pb.GetSessionRequest(session_id=session_id), caller)
-        address = await self._where.guess(session_id, caller.tenant)
+        address = await self._where.first_address(session_id, caller.tenant)
         for _ in range(_MOST_TRIES):
             try:
                 if not address:
@@ -73,7 +73,7 @@ class Router:
             except Refusal as refusal:
                 if address and isinstance(request, Streamed):
                     raise
-                address = self._where.correct(session_id, address, refusal)
+                address = self._where.next_address(session_id, address, refusal)
         raise Refusal(Reason.SESSION_MOVED, "the session keeps moving")
 
     def stream(self, rpc: str, request: Any, caller: Caller) -> AsyncGenerator[Any]:
@@ -83,7 +83,7 @@ class Router:
                     yield response
 
         async def find(session_id: str) -> AsyncGenerator[Any]:
-            address, begun = await self._where.guess(session_id, caller.tenant), False
+            address, begun = await self._where.first_address(session_id, caller.tenant), False
             for _ in range(_MOST_TRIES):
                 source = relay(address) if address else self._local.stream(rpc, request, caller)
                 try:
@@ -95,7 +95,7 @@ class Router:
                 except Refusal as refusal:
                     if begun:
                         raise
-                    address = self._where.correct(session_id, address, refusal)
+                    address = self._where.next_address(session_id, address, refusal)
             raise Refusal(Reason.SESSION_MOVED, "the session keeps moving")
 
         session_id = self._session_to_find(request, caller)
@@ -137,7 +137,7 @@ class Router:
         return listing.page((each for page in (*pages, own) for each in page.sessions), request)
 
     def _session_to_find(self, request: Any, caller: Caller) -> str:
-        """Empty when this one is to answer. What has been forwarded is not forwarded again."""
+        """Empty when this replica is to answer. A forwarded call is not forwarded again."""
         session_id = session_id_of(request)
         return "" if FORWARDED in caller.headers or self._where.is_here(session_id) else session_id
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from executor.sandbox.errors import HostError
 
-# Any caller has signatures to try guesses against, at leisure.
+# Every id holds a signature, against which a caller can guess the secret offline.
 _LEAST_SECRET_BYTES = 32
 _ID = re.compile("([0-9a-f]{32}_((?:[0-9a-f]{2}){1,300}))_([0-9a-f]{32})")
 _VOUCHER = re.compile(r"((\d{1,12})\.((?:[0-9a-f]{2})*))\.([0-9a-f]{32})")

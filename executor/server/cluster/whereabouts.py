@@ -29,7 +29,7 @@ class Whereabouts:
     def is_here(self, session_id: str) -> bool:
         return session_id in self._sessions
 
-    async def guess(self, session_id: str, tenant: str) -> str | None:
+    async def first_address(self, session_id: str, tenant: str) -> str | None:
         """None for this replica, which knows how to ask the store."""
         address = self._moved.get(session_id) or self._ids.other_owner(session_id)
         # It can take seconds to find that a replica is gone.
@@ -37,7 +37,7 @@ class Whereabouts:
             return None if await self.is_stored(session_id, tenant) else address
         return address
 
-    def correct(self, session_id: str, asked: str | None, refusal: Refusal) -> str | None:
+    def next_address(self, session_id: str, asked: str | None, refusal: Refusal) -> str | None:
         """Where to ask next. Raises the refusal if it is the answer."""
         unreachable = refusal.reason is Reason.SESSION_NOT_FOUND and type(refusal) is not Relayed
         if isinstance(refusal, Elsewhere):

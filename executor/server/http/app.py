@@ -17,7 +17,7 @@ from executor.server.access import Access
 
 from . import dify, e2b, fusion
 from .api import links, openapi, rpcs
-from .exchange import JSON, Exchange, Gone
+from .exchange import JSON, Disconnected, Exchange
 from .room import Room
 from .route import FAILURES, Failure, Route
 
@@ -65,8 +65,8 @@ class _App:
         request = Request(scope, receive)
         route = self._find(request)
         exchange = Exchange(request, send, self._service, self._room)
-        with contextlib.suppress(Gone):
-            async with exchange.lasting():
+        with contextlib.suppress(Disconnected):
+            async with exchange.lifetime():
                 await self._answer(route, exchange)
 
     async def _answer(self, route: Route, exchange: Exchange) -> None:
@@ -81,13 +81,13 @@ class _App:
                 return await route.handle(exchange)
         except FAILURES as error:
             failure = Failure.of(error)
-        except Gone:
+        except Disconnected:
             raise
         except Exception:
             _log.exception("an HTTP request failed")
             failure = Failure(500, "the server failed: its log says why", "")
         if exchange.started and not route.padded:
-            exchange.break_off()
+            exchange.abort()
         status, body = route.wording(failure)
         await exchange.reply(body, status, failure.headers)
 

@@ -11,7 +11,7 @@ from . import jsons, programs
 from .exchange import Exchange
 from .route import Failure, Route
 
-# Dify writes a node's inputs into its code, which can so be longer than `code` may be.
+# Dify writes a node's inputs into its code, which can make it too long for our `code` field.
 _MOST_CODE_BYTES = 1 << 20
 _LONG_PROGRAM = "node.txt"
 # Our name for each language, and code that runs the long program.
@@ -30,7 +30,7 @@ class _Asked(pydantic.BaseModel):
 
 async def _run(exchange: Exchange) -> None:
     asked = jsons.validate(_Asked, await exchange.json())
-    info = await exchange.offer()
+    info = await exchange.server_info()
     language, launcher = _LANGUAGES[asked.language]
     code = f"{asked.preload}\n{asked.code}" if asked.preload.strip() else asked.code
     request = pb.ExecuteRequest(language=language, code=code)
@@ -45,7 +45,7 @@ async def _run(exchange: Exchange) -> None:
 
 
 def _error(response: pb.ExecuteResponse, most: pb.Limits) -> str:
-    """Any text fails the node, so a warning is none."""
+    """Any text here fails Dify's node, so the warnings of a run that succeeded are left out."""
     if response.status == pb.STATUS_ERROR and response.stderr.strip():
         return response.stderr
     if response.status != pb.STATUS_OK:

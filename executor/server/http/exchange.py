@@ -34,7 +34,7 @@ _HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
 _T = TypeVar("_T")
 
 
-class Gone(Exception):
+class Disconnected(Exception):
     """The connection has ended, or has been ended."""
 
 
@@ -47,35 +47,34 @@ class Exchange:
         self._connection: Connection = request.scope["state"]["connection"]
         self._send, self._room = send, room
         self._held = contextlib.ExitStack()
-        self._presence = asyncio.timeout(None)
+        self._cancellation = asyncio.timeout(None)
         self._head: Message = {}
         self._writing = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def lasting(self) -> AsyncIterator[None]:
+    async def lifetime(self) -> AsyncIterator[None]:
         """Around all work on the request, which is cancelled if an admitted caller leaves."""
         try:
-            async with self._presence:
+            async with self._cancellation:
                 with self._held:
                     yield
         except TimeoutError:
-            if not self._presence.expired():
+            if not self._cancellation.expired():
                 raise
 
     def admit(self, caller: Caller) -> None:
         if self._connection.closed:
-            self.break_off()
+            self.abort()
         self._room.take_request(caller.tenant, self._held)
         self.caller = self._held.enter_context(caller)
-        self._held.enter_context(self._connection.busy(lambda: self._presence.reschedule(0)))
+        self._held.enter_context(self._connection.busy(lambda: self._cancellation.reschedule(0)))
 
     # The service.
 
     async def call(self, rpc: str, **fields: Any) -> Any:
         return await self.service.call(rpc, getattr(pb, f"{rpc}Request")(**fields), self.caller)
 
-    async def offer(self) -> Any:
-        """What the caller may ask for."""
+    async def server_info(self) -> Any:
         return await self.call("GetServerInfo", skip_toolchains=True)
 
     def stream(self, rpc: str, request: Any) -> contextlib.aclosing[AsyncGenerator[Any]]:
@@ -95,22 +94,22 @@ class Exchange:
     async def chunks(self) -> AsyncIterator[bytes]:
         if self.request.headers.get("content-encoding", "identity") != "identity":
             raise Failure(415, "the body must not be compressed")
-        patience: float = STALL_SECONDS
+        seconds_left: float = STALL_SECONDS
         while True:
             asked = time.monotonic()
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(seconds_left):
                     message = await self.request.receive()
             except TimeoutError:
                 raise bad_request("the body", f"did not go on within {STALL_SECONDS} s") from None
             if message["type"] != "http.request":
-                raise Gone
+                raise Disconnected
             if chunk := message["body"]:
                 yield chunk
             if not message["more_body"]:
                 return
-            patience += len(chunk) / _LEAST_RATE - (time.monotonic() - asked)
-            patience = min(patience, STALL_SECONDS)
+            seconds_left += len(chunk) / _LEAST_RATE - (time.monotonic() - asked)
+            seconds_left = min(seconds_left, STALL_SECONDS)
 
     async def body(self) -> bytearray:
         too_large = Failure(413, "the body is larger than 64 MiB")
@@ -122,7 +121,7 @@ class Exchange:
             body += chunk
             if len(body) > MOST_MESSAGE_BYTES:
                 raise too_large
-            if len(body) > room:  # with no wait, or such bodies could all wait for each other
+            if len(body) > room:  # No waiting here: bodies of unknown size could deadlock.
                 self._room.take_bytes(self.caller.tenant, len(body) - room, self._held)
                 room = len(body)
         return body
@@ -178,16 +177,16 @@ class Exchange:
     async def end(self) -> None:
         await self.write((), last=True)
 
-    def break_off(self) -> NoReturn:
+    def abort(self) -> NoReturn:
         self._connection.reset()
-        raise Gone
+        raise Disconnected
 
     @contextlib.asynccontextmanager
     async def heartbeat(self, beat: bytes) -> AsyncIterator[None]:
         """Meanwhile sends what readers skip, so that they and their proxies go on waiting."""
 
         async def keep_beating() -> None:
-            with contextlib.suppress(Gone):
+            with contextlib.suppress(Disconnected):
                 while True:
                     await asyncio.sleep(HEARTBEAT_SECONDS)
                     await self.write([beat])
@@ -213,7 +212,7 @@ class Exchange:
             try:
                 await asyncio.wait_for(self._connection.flow.drain(), STALL_SECONDS)
             except TimeoutError:
-                self.break_off()
+                self.abort()
         if self._connection.closed:
-            self.break_off()
+            self.abort()
         await self._send(message)

@@ -1,7 +1,6 @@
 """SandboxFusion's /run_code, with which verl and other trainers score programs."""
 
 import base64
-import binascii
 from typing import Annotated, Any
 
 import pydantic
@@ -34,7 +33,7 @@ class _Asked(pydantic.BaseModel, allow_inf_nan=False):
 
 async def _run_code(exchange: Exchange) -> None:
     asked = jsons.validate(_Asked, await exchange.json())
-    most = (await exchange.offer()).max_limits
+    most = (await exchange.server_info()).max_limits
     request = _request(asked, most)
     response = await programs.run(exchange, request, most)
     files = _fetch(asked.fetch_files, request, response)
@@ -49,8 +48,8 @@ async def _run_code(exchange: Exchange) -> None:
     }
     if response.status != pb.STATUS_COMPILE_ERROR:
         reply["run_result"] = _result(response, response.stdout, response.stderr)
-    if doubt := _doubt(asked, most, response):
-        reply |= {"status": "SandboxError", "message": doubt}
+    if limit := _server_limit_hit(asked, most, response):
+        reply |= {"status": "SandboxError", "message": limit}
     await exchange.reply(reply)
 
 
@@ -73,7 +72,7 @@ def _request(asked: _Asked, most: pb.Limits) -> pb.ExecuteRequest:
         if content is not None:
             try:
                 decoded = base64.b64decode("".join(content.split()), validate=True)
-            except (binascii.Error, ValueError):
+            except ValueError:
                 raise bad_request(f"files[{quoted(path)}]", "must be base64") from None
             request.files.add(path=path, content=decoded)
     for path in asked.fetch_files:
@@ -110,8 +109,8 @@ def _fetch(
     return fetched
 
 
-def _doubt(asked: _Asked, most: pb.Limits, response: pb.ExecuteResponse) -> str:
-    """Why the outcome may be the server's doing, and not the program's."""
+def _server_limit_hit(asked: _Asked, most: pb.Limits, response: pb.ExecuteResponse) -> str:
+    """Names a limit of the server's, lower than the caller's, that may have caused the outcome."""
     if response.status == pb.STATUS_OK and response.stdout_truncated:
         return f"stdout is longer than the server's --max-output, {size_text(most.output_bytes)}"
     if response.status in _OUT_OF_TIME and asked.run_timeout > seconds(most.timeout):

@@ -28,7 +28,7 @@ Text = Annotated[str, pydantic.AfterValidator(_encodable)]
 
 @dataclass(frozen=True)
 class Ready:
-    """What is JSON already."""
+    """JSON that is encoded already, and is written as it is."""
 
     content: bytes
 

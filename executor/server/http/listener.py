@@ -54,7 +54,7 @@ class Connection(H11Protocol):
 
     @contextlib.contextmanager
     def busy(self, on_loss: Callable[[], None]) -> Iterator[None]:
-        """Only a request that has been let in keeps its connection from giving way."""
+        """Keeps the connection from being dropped for a newer one. For admitted requests only."""
         self._on_loss = on_loss
         self._stop_idling()
         try:
@@ -155,7 +155,7 @@ class _Listener:
             self.connections.add(Connection(self, accepted))
             if len(self.connections) > self._most:
                 next(iter(self.idle)).drop()
-            await asyncio.sleep(0)  # or a flood would keep the loop, and what is dropped open
+            await asyncio.sleep(0)  # Lets other tasks run in a flood, and dropped sockets close.
 
 
 @contextlib.asynccontextmanager

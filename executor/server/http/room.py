@@ -15,7 +15,7 @@ class Room:
     """Each method holds what it takes `until` that stack is closed."""
 
     def __init__(self, connections: int) -> None:
-        # At its fullest still fewer than the connections, so that an idle one can give way.
+        # Always fewer than the connections, so that there is an idle one to drop for a new one.
         self._requests = Shares(connections * 5 // 8)
         self._bytes = Shares(160 << 20, large=LARGE_BYTES)
         # One that waits for bytes has had up to 320 KiB of its body read ahead.

@@ -49,7 +49,7 @@ class Route:
     path: str  # with {name} for one segment, and {name:path} for the rest
     handle: Callable[["Exchange"], Awaitable[None]]
     wording: Wording = own_wording
-    # It needs no token: it tells nothing, or its path is a secret.
+    # It needs no token: it reveals nothing, or its path is a secret.
     open: bool = False
     # Its body need not be JSON.
     raw: bool = False

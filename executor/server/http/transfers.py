@@ -29,11 +29,11 @@ async def upload(
 
 
 async def download(exchange: Exchange, request: pb.DownloadFileRequest) -> None:
-    await exchange.write([await download_most(exchange, request)], last=True)
+    await exchange.write([await download_but_last_chunk(exchange, request)], last=True)
 
 
-async def download_most(exchange: Exchange, request: pb.DownloadFileRequest) -> bytes:
-    """Returns the last chunk, which has waited for word that the file did not change."""
+async def download_but_last_chunk(exchange: Exchange, request: pb.DownloadFileRequest) -> bytes:
+    """Returns the last chunk, which is held back until the file is known not to have changed."""
     # Code wrote the file, so a browser may only save it: as a page it could act as this site.
     name = urllib.parse.quote(posixpath.basename(request.path), safe="")
     headers = {

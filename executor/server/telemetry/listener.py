@@ -12,7 +12,7 @@ from executor.access.address import Address
 from executor.server import sockets
 
 _MOST_CONNECTIONS = 64
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _HEAD = (
     "HTTP/1.1 {0.value} {0.phrase}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
     "Content-Length: {1}\r\nConnection: close\r\n\r\n"
@@ -38,7 +38,7 @@ async def listen(
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
                     status, body = await answer(await reader.readuntil(b"\r\n\r\n"))
                     if not writer.is_closing():
                         writer.write(_HEAD.format(status, len(body)).encode() + body)
@@ -49,7 +49,7 @@ async def listen(
             del connections[writer]
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The oldest gives way, so that idle connections cannot keep a health check out.
+        # The oldest is dropped, so that idle connections cannot keep a health check out.
         if len(open_ones := [c for c in connections if not c.is_closing()]) >= _MOST_CONNECTIONS:
             open_ones[0].transport.abort()
         connections[writer] = asyncio.create_task(serve(reader, writer))

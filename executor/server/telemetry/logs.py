@@ -32,7 +32,7 @@ class _Json(logging.Formatter):
         return _line(record.created, record.levelname.lower(), record.getMessage(), details)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """gRPC logs an error when a write fails just before it hears that the caller has left."""
     error = record.exc_info[1] if record.exc_info else None
     return not (record.name.startswith("grpc.") and isinstance(error, grpc.aio.InternalError))
@@ -41,7 +41,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
-    handler.addFilter(_is_news)
+    handler.addFilter(_is_worth_logging)
     # Only ours: at their debug levels, libraries log what passes through them.
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("executor").setLevel(level.upper())

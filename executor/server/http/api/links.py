@@ -40,10 +40,10 @@ class CreateLinkResponse(pydantic.BaseModel):
 
 class Links:
     def __init__(self, shared_secrets: Sequence[bytes]) -> None:
-        """The first secret seals. With none, links last only as long as this process."""
+        """The first secret encrypts. With none, links last only as long as this process."""
         given = shared_secrets or [secrets.token_bytes(32)]
         keys = (base64.urlsafe_b64encode(hmac.digest(each, b"links", "sha256")) for each in given)
-        self._seal = MultiFernet(map(Fernet, keys))
+        self._fernet = MultiFernet(map(Fernet, keys))
         self.routes = [
             Route("POST", CREATE, self._create),
             Route("GET", FOLLOW, self._follow, open=True),
@@ -54,10 +54,10 @@ class Links:
         session_id, caller = exchange.request.path_params["session_id"], exchange.caller
         file = pb.DownloadFileRequest(session_id=session_id, path=check_path("path", asked.path))
         async with exchange.stream("DownloadFile", file) as parts:
-            await anext(parts, None)  # whoever asks hears of a wrong path, not whoever clicks
+            await anext(parts, None)  # so that a wrong path fails now, not when the link is used
         until = time.time() + asked.seconds
         content = [until, caller.tenant, session_id, file.path]
-        link = self._seal.encrypt(json.dumps(content, ensure_ascii=False).encode()).decode()
+        link = self._fernet.encrypt(json.dumps(content, ensure_ascii=False).encode()).decode()
         name = urllib.parse.quote(posixpath.basename(file.path), safe="")
         reply = CreateLinkResponse(
             url=FOLLOW.format(link=link.rstrip("="), name=name),
@@ -68,7 +68,7 @@ class Links:
     async def _follow(self, exchange: Exchange) -> None:
         link = exchange.request.path_params["link"].encode()
         try:
-            content = self._seal.decrypt(link + b"=" * (-len(link) % 4))
+            content = self._fernet.decrypt(link + b"=" * (-len(link) % 4))
         except InvalidToken:
             raise Failure(403, "this link is not valid", "FORBIDDEN") from None
         until, tenant, session_id, path = json.loads(content)

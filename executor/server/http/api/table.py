@@ -30,7 +30,7 @@ _PLACES = {
     "DownloadFile": f"GET {_SESSION}/files/{{path:path}}",
     "GetServerInfo": "GET /v1/info",
 }
-# Of an upload, which has all of its file for a body.
+# An upload's body is its file, so these fields of the request cannot be given in the query.
 _FROM_THE_BODY = ("chunk", "size_bytes", "last", "upload_id", "offset")
 
 

@@ -79,7 +79,7 @@ async def _execute(exchange: Exchange) -> None:
 
 @contextlib.asynccontextmanager
 async def _events(exchange: Exchange, request: pb.ExecuteRequest) -> AsyncIterator[Any]:
-    """Their users count on a printed line being one message, so its start waits for its end."""
+    """E2B's users expect one message for a printed line, so a partial line is held briefly."""
 
     async def by_lines() -> AsyncIterator[pb.ExecuteStreamResponse]:
         held: dict[str, Any] = {}

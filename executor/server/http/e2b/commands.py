@@ -54,7 +54,7 @@ async def _start(exchange: Exchange) -> None:
 async def _run(exchange: Exchange, asked: _Start) -> None:
     if asked.stdin or asked.pty is not None:
         raise not_served("a terminal, or a command's open stdin,")
-    # It stands for the call, on any replica. As theirs, a command outlives its connection.
+    # A made-up pid names the call on any replica. As on E2B, a command outlives its connection.
     pid = 1 + secrets.randbelow((1 << 31) - 1)
     request = pb.ExecuteStreamRequest(request=await _request(exchange, asked.process, pid))
     exchange.prepare_stream(connect.STREAM)
@@ -91,7 +91,7 @@ async def _request(exchange: Exchange, process: _Process, pid: int) -> pb.Execut
     if given := exchange.request.headers.get("connect-timeout-ms"):
         if not (given.isascii() and given.isdigit() and len(given) <= 10):
             raise bad_request("the header Connect-Timeout-Ms", "must be a number")
-        most = seconds((await exchange.offer()).max_limits.timeout)
+        most = seconds((await exchange.server_info()).max_limits.timeout)
         request.limits.timeout.FromMilliseconds(min(int(given), int(most * 1000)))
     request.max_response_bytes = MOST_MESSAGE_BYTES
     return request

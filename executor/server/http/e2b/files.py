@@ -47,7 +47,7 @@ async def _operate(name: str, exchange: Exchange) -> None:
 async def _inside(
     exchange: Exchange, name: str, path: str, source: str = "", depth: int = 1
 ) -> str:
-    """The answer is the sandbox's own word, so it is passed on unread."""
+    """Code can forge the answer, so it is passed on without being parsed."""
     mark = secrets.token_hex(8)
     asked = {"name": name, "path": real(path), "shown": absolute(path), "source": real(source)}
     done = await exchange.call(
@@ -67,7 +67,7 @@ async def _inside(
 
 
 @contextlib.asynccontextmanager
-async def _stand_in(exchange: Exchange) -> AsyncIterator[str]:
+async def _staging(exchange: Exchange) -> AsyncIterator[str]:
     """A name in the workspace, for a file on its way to or from another folder."""
     path = f"{WORKSPACE}/.transfer-{secrets.token_hex(8)}"
     try:
@@ -86,10 +86,10 @@ async def _read(exchange: Exchange) -> None:
         except Refusal as refusal:
             if refusal.reason is not Reason.FILE_NOT_FOUND:  # or it is behind a link
                 raise
-    async with _stand_in(exchange) as request.path:
+    async with _staging(exchange) as request.path:
         await _inside(exchange, "Copy", request.path, path)
-        rest = await transfers.download_most(exchange, request)
-    await exchange.write([rest], last=True)  # only now, or the caller's next call could see it
+        rest = await transfers.download_but_last_chunk(exchange, request)
+    await exchange.write([rest], last=True)  # only now, when the staged copy is gone
 
 
 async def _write(exchange: Exchange) -> None:
@@ -110,9 +110,9 @@ async def _write(exchange: Exchange) -> None:
         if real(path).startswith(f"{WORKSPACE}/"):
             await upload(real(path))
         else:
-            async with _stand_in(exchange) as stand_in:
-                await upload(stand_in)
-                await _inside(exchange, "Move", path, stand_in)
+            async with _staging(exchange) as staged:
+                await upload(staged)
+                await _inside(exchange, "Move", path, staged)
         written.append({"name": posixpath.basename(path), "path": path, "type": "file"})
     await exchange.reply(written)
 

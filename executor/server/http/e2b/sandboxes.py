@@ -59,7 +59,7 @@ class _Query(pydantic.BaseModel):
 async def _create(exchange: Exchange) -> None:
     fields = await exchange.json()
     _refuse_options(fields, *_NOT_SERVED)
-    asked, info = jsons.validate(_New, fields), await exchange.offer()
+    asked, info = jsons.validate(_New, fields), await exchange.server_info()
     # No sandbox can be reached from outside, so `allowPublicTraffic: false` holds already.
     _refuse_options(asked.network, *asked.network)
     # Their SDKs stop a call themselves, and expect all of its output.
@@ -87,7 +87,7 @@ async def _create(exchange: Exchange) -> None:
 
 async def _get(exchange: Exchange) -> None:
     session = (await _call(exchange, "GetSession")).session
-    await exchange.reply(_describe(session, _state(session, await _longest(exchange))))
+    await exchange.reply(_describe(session, _state(session, await _max_idle_timeout(exchange))))
 
 
 async def _kill(exchange: Exchange) -> None:
@@ -97,35 +97,38 @@ async def _kill(exchange: Exchange) -> None:
 
 async def _set_timeout(exchange: Exchange) -> None:
     asked = jsons.validate(_Change, await exchange.json())
-    await _live_for(exchange, Duration(seconds=asked.timeout))
+    await _set_idle_timeout(exchange, Duration(seconds=asked.timeout))
     await exchange.reply(None, 204)
 
 
 async def _connect(exchange: Exchange) -> None:
-    """As theirs, it never shortens the time of a sandbox that runs."""
+    """As on E2B, it never shortens the time of a sandbox that runs."""
     _refuse_options(fields := await exchange.json(), "cpuCount", "memoryMB")
     timeout = jsons.validate(_Change, fields).timeout or 0
     session = (await _call(exchange, "GetSession")).session
-    if _state(session, await _longest(exchange)) == "paused":
+    if _state(session, await _max_idle_timeout(exchange)) == "paused":
         await _call(exchange, "ListFiles")  # which needs its sandbox
-        session = await _live_for(exchange, Duration(seconds=timeout or _USUAL_TIMEOUT))
+        session = await _set_idle_timeout(exchange, Duration(seconds=timeout or _USUAL_TIMEOUT))
     elif timeout > session.idle_timeout.seconds:
-        session = await _live_for(exchange, Duration(seconds=timeout))
+        session = await _set_idle_timeout(exchange, Duration(seconds=timeout))
     await exchange.reply(_with_access(exchange, session))
 
 
 async def _pause(exchange: Exchange) -> None:
-    """Theirs never ends while it is paused, so it gets all the time that the server allows."""
+    """On E2B a paused sandbox never expires, so it gets the longest idle timeout there is."""
     _refuse_options(await exchange.json())
-    session, longest = (await _call(exchange, "GetSession")).session, await _longest(exchange)
+    session, longest = (
+        (await _call(exchange, "GetSession")).session,
+        await _max_idle_timeout(exchange),
+    )
     if _state(session, longest) == "paused":
         raise Failure(409, "the sandbox is paused already")
     before = copy.copy(session.idle_timeout)
-    await _live_for(exchange, longest)
+    await _set_idle_timeout(exchange, longest)
     try:
         await _call(exchange, "PauseSession")
     except Refusal:
-        await _live_for(exchange, before)
+        await _set_idle_timeout(exchange, before)
         raise
     await exchange.reply(None, 204)
 
@@ -164,7 +167,7 @@ async def _list(exchange: Exchange) -> None:
     pairs = urllib.parse.parse_qsl(query.metadata, keep_blank_values=True)
     labels = {urllib.parse.unquote(name): urllib.parse.unquote(text) for name, text in pairs}
     after = query.startedAfter or datetime.datetime.fromtimestamp(0, datetime.UTC)
-    longest = await _longest(exchange)
+    longest = await _max_idle_timeout(exchange)
     sessions = [
         session
         for session in await _all(exchange, "ListSessions", "sessions", labels)
@@ -185,7 +188,7 @@ async def _list_snapshots(exchange: Exchange) -> None:
 
 
 async def _all(exchange: Exchange, rpc: str, field: str, labels: dict[str, str]) -> list[Any]:
-    """Ours come by id, and theirs by age."""
+    """Reads every page, since ours are ordered by id and E2B's by age."""
     found, token = [], ""
     while True:
         page = await exchange.call(rpc, labels=labels, page_token=token)
@@ -195,7 +198,7 @@ async def _all(exchange: Exchange, rpc: str, field: str, labels: dict[str, str])
 
 
 def _page(items: list[Any], query: _Query) -> tuple[list[Any], dict[str, str]]:
-    """A token is the place of a page's last item, which holds though that item is ended."""
+    """A token is the sort key of a page's last item, so it still works if that item is gone."""
 
     def place(item: Any) -> str:
         return f"{item.created_at.ToNanoseconds():020}{item.id[:8]}"
@@ -217,12 +220,12 @@ def _refuse_options(fields: Mapping[str, Any], *names: str) -> None:
         raise not_served("keeping files without memory")
 
 
-async def _live_for(exchange: Exchange, timeout: Duration) -> Any:
+async def _set_idle_timeout(exchange: Exchange, timeout: Duration) -> Any:
     return (await _call(exchange, "UpdateSession", idle_timeout=timeout)).session
 
 
-async def _longest(exchange: Exchange) -> Any:
-    return (await exchange.offer()).max_idle_timeout
+async def _max_idle_timeout(exchange: Exchange) -> Any:
+    return (await exchange.server_info()).max_idle_timeout
 
 
 def _state(session: pb.Session, longest: Duration) -> str:
