@@ -29,7 +29,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
-        gc.freeze()  # Collecting all that is imported, at exit, would take a fifth of a short run.
+        gc.freeze()  # Collecting all that is imported, at exit, would take a tenth of a short run.
         return command
 
 
