@@ -186,7 +186,7 @@ rules = st.builds(
 def test_asking_never_widens_the_list(listed, asked, name):
     for host in (hosts.Host(name, port) for port in (80, 443, 8080)):
         if hosts.allows(hosts.narrow(listed, asked), host):
-            assert hosts.allows(listed, host) and asked.names(host)
+            assert hosts.allows(listed, host) and asked.matches(host)
 
 
 @seeded

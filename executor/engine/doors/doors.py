@@ -43,7 +43,10 @@ class Doors:
         tenant: str,
         place: Session | Sessions,
     ) -> tuple[Job, Passage | None]:
-        """The job as it is to run, and its doors, if any can open."""
+        """The job with the proxy's variables, and its doors, if any can open.
+
+        `place` is the call's session, or `Sessions` if it has none.
+        """
         session = None if isinstance(place, Sessions) else place.description
         asked = request.tools or request.packages or request.hosts
         if not (asked or self._packages or (session and (session.hosts or session.packages))):
@@ -125,24 +128,25 @@ class Doors:
             self._packages.cache.release(held)
 
     def _check_packages(self, texts: Sequence[str]) -> list[str]:
-        if texts and not self._packages:
+        if not texts:
+            return []
+        if not self._packages:
             raise Refusal(Reason.FORBIDDEN, passage.NO_INDEX)
-        return self._packages.check(texts) if texts and self._packages else []
+        return self._packages.check(texts)
 
     def _check_hosts(self, texts: Sequence[str]) -> list[Host]:
         if len(texts) > _MOST_HOSTS:
             raise bad_request("hosts", f"holds {len(texts)}, and the most is {_MOST_HOSTS}")
         listed, allowed = self._egress.listed, []
         for text in texts:
+            if text == "*":
+                allowed += listed
+                continue
             try:
-                given = (
-                    listed
-                    if text == "*"
-                    else hosts.narrow(listed, hosts.parse(text, wildcard=True))
-                )
+                given = hosts.narrow(listed, hosts.parse(text, wildcard=True))
             except ValueError as problem:
                 raise bad_request("hosts:", f"{quoted(text)} {problem}") from None
-            if not given and text != "*":
+            if not given:
                 named = ", ".join(map(str, listed))[:1000] or "none (see --allow-host)"
                 message = (
                     f"{quoted(text)} is not a host that this server allows. Those are: {named}"

@@ -59,7 +59,7 @@ def updated(pins: Iterable[str], added: Iterable[str]) -> list[str]:
 
 
 class Layers:
-    """What one sandbox has."""
+    """The packages that one sandbox has installed."""
 
     def __init__(self, tenant: str) -> None:
         self.pins: list[str] = []

@@ -24,11 +24,11 @@ from .packages import Packages, updated
 from .room import SMALL_BYTES, Room
 from .tools import Tools
 
-# Questions that cost the server work and not the application. Past them the door shuts.
+# Installs and malformed questions in one execution. After that many the door shuts.
 _MOST_OTHER_QUESTIONS = 200
 _QUESTION_BYTES = doors.MOST_ARGUMENT_BYTES + (4 << 10)
 # Large arguments are paced, since checking them takes the server's time from other calls.
-_SMALL_BYTES, _BYTES_A_SECOND = 16 << 10, 8 << 20
+_UNPACED_BYTES, _BYTES_A_SECOND = 16 << 10, 8 << 20
 _TRANSFER_SECONDS = 30  # for the code to send a large question, or to read an answer
 NO_INDEX = "this server has no package index: the operator can give it one with --package-index"
 
@@ -126,17 +126,17 @@ class Passage:
         try:
             question = await self._receive(connection, pause, held)
             if isinstance(question, Invoke) and self.tools and self._seconds_left > 0:
-                if (size := len(question.arguments)) > _SMALL_BYTES:
+                if (size := len(question.arguments)) > _UNPACED_BYTES:
                     async with self._pacing:
                         await asyncio.sleep(size / _BYTES_A_SECOND)
                 event = self.tools.event_for(question)
                 del question
-                async with pause(), self._patience():
+                async with pause(), self._wait_budget():
                     return await self.tools.call(
                         event, functools.partial(self._answers.try_take, held)
                     )
             self._count_other_question()
-            async with pause(), self._patience():
+            async with pause(), self._wait_budget():
                 answer = await self._answer_other(question, sandbox)
         except ValueError as error:
             self._count_other_question()
@@ -155,7 +155,7 @@ class Passage:
         if question := await _read(connection, decoder, SMALL_BYTES):
             return question
         if not self._questions.try_take(held, _QUESTION_BYTES):
-            async with pause(), self._patience():
+            async with pause(), self._wait_budget():
                 await self._questions.take(held, _QUESTION_BYTES)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TRANSFER_SECONDS):
@@ -191,8 +191,8 @@ class Passage:
             self._acceptor.stop_listening()
 
     @contextlib.asynccontextmanager
-    async def _patience(self) -> AsyncIterator[None]:
-        """Waits that overlap count once."""
+    async def _wait_budget(self) -> AsyncIterator[None]:
+        """Charges a wait to the call's `tool_timeout`. Waits that overlap count once."""
         if not self._waits:
             self._deadline = time.monotonic() + self._seconds_left
         self._waits += 1

@@ -8,7 +8,7 @@ import contextlib
 
 from executor.engine.sharing.shares import Shares
 
-SMALL_BYTES = 64 << 10  # which are not counted
+SMALL_BYTES = 64 << 10  # a message up to this size is not counted
 SERVER_BYTES, _CALL_BYTES = 64 << 20, 17 << 20
 
 

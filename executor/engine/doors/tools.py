@@ -73,7 +73,7 @@ def answer(waiting: Waiting, request: pb.AnswerToolCallRequest, tenant: str) -> 
 
 
 class Tools:
-    """Those of one execution."""
+    """The functions that are offered to one execution."""
 
     def __init__(
         self,
@@ -89,14 +89,14 @@ class Tools:
         self._event_bytes = event_bytes
         self._unanswered: dict[str, pb.ExecuteStreamResponse] = {}
         self._events: Events | None = None  # of the latest caller
-        self._later_callers: list[Events] = []
+        self._resumed: Events | None = None  # of a caller who has come back
         self._over = False
 
     def start(self, events: Events) -> None:
         self._events = self._events or events
 
     def event_for(self, asked: Invoke) -> pb.ExecuteStreamResponse:
-        """Raises ValueError for what the caller is promised never to get."""
+        """Raises ValueError for an unknown name or bad arguments, which no caller may get."""
         if asked.name not in self._names:
             raise ValueError(f"{quoted(asked.name)} is not offered to this call")
         size = len(asked.arguments.encode())
@@ -128,9 +128,9 @@ class Tools:
         """For a caller who has come back: the unanswered calls, then each new one."""
         if self._over:
             return
-        self._end_later_streams()
-        events = self._events = Events(0, self._event_bytes)
-        self._later_callers.append(events)
+        if self._resumed:
+            self._resumed.close()
+        events = self._events = self._resumed = Events(0, self._event_bytes)
         for event in self._unanswered.values():
             events.add(event)
         async for event in events:
@@ -139,11 +139,9 @@ class Tools:
     def close(self) -> None:
         self._over, self._events = True, None
         self.offer, self._names = Offer(""), set()  # a session keeps its last call
-        self._end_later_streams()
-
-    def _end_later_streams(self) -> None:
-        while self._later_callers:
-            self._later_callers.pop().close()
+        if self._resumed:
+            self._resumed.close()
+            self._resumed = None
 
 
 def _parse(text: str) -> object:

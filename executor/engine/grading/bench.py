@@ -53,7 +53,7 @@ class Bench:
     def __init__(
         self, scheduler: Scheduler, tenant: str, entry: Entry, tests: str | None = None
     ) -> None:
-        """With `tests`, a sample of them, it runs tests in place of the entry's program."""
+        """Given `tests`, it runs tests and not the program. That text only picks a template."""
         self._scheduler, self._tenant, self._entry, self._tests = scheduler, tenant, entry, tests
         self._sandbox: Sandbox | None = None
 

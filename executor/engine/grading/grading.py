@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Gradings:
-    """Those in progress."""
+    """The requests to grade that are in progress."""
 
     def __init__(self, scheduler: Scheduler, cores: int) -> None:
         self._scheduler, self._cores = scheduler, cores
@@ -97,7 +97,7 @@ class Grading:
         self._ticket.release()
 
     def _try_hold(self, size: int) -> bool:
-        """As part of the request. Calls wait for responses' room with a turn, which this needs."""
+        """Charged to the budget of requests: waiting for that of responses could deadlock."""
         if held := not size or self._scheduler.request_bytes.try_take(self._caller.tenant, size):
             self._held_bytes += size
         return held
@@ -164,7 +164,7 @@ class Grading:
                     while self._next < self._end and time.monotonic() < until:
                         index, self._next = self._next, self._next + 1
                         self._record(index, await judge.judge(self._plan.request.cases[index]))
-                    if self._scheduler.counts.contended:  # no sandbox waits in the queue
+                    if self._scheduler.counts.contended:  # so that no idle sandbox waits for a turn
                         judge.close()
 
     def _record(self, index: int, result: pb.CaseResult) -> None:

@@ -25,7 +25,7 @@ _VERDICTS = {
     pb.STATUS_CPU_LIMIT: pb.VERDICT_CPU_LIMIT,
     pb.STATUS_MEMORY_LIMIT: pb.VERDICT_MEMORY_LIMIT,
 }
-_OF_A_TEST = {
+_BY_EXIT_CODE = {
     PASSED: pb.VERDICT_ACCEPTED,
     FAILED: pb.VERDICT_WRONG_ANSWER,
     SUITE_FAILED: pb.VERDICT_WRONG_ANSWER,
@@ -91,7 +91,7 @@ class Judge:
                 return pb.VERDICT_CHECKER_ERROR, failure.step.output.encode()
             said = bench.read(_FEEDBACK) + _excerpt(ran.stdout) + _excerpt(ran.stderr)
         if ran.status == pb.STATUS_ERROR and ran.exit_code in (PASSED, FAILED):
-            return _OF_A_TEST[ran.exit_code], said
+            return _BY_EXIT_CODE[ran.exit_code], said
         ending = pb.Status.Name(ran.status).removeprefix("STATUS_").lower()
         cause = (
             f"The checker must exit with 42 or 43. It ended as {ending}, with {ran.exit_code}.\n"
@@ -104,7 +104,7 @@ class Judge:
         message = _excerpt(ran.stderr)
         if ran.status == pb.STATUS_OK:
             message = b"The program ended before the test did."
-        elif ran.exit_code in _OF_A_TEST:
+        elif ran.exit_code in _BY_EXIT_CODE:
             ran.exit_code = int(ran.exit_code != PASSED)
         return _result(ran, verdict, message, ran_to_end)
 
@@ -145,10 +145,13 @@ def _verdict(ran: Ran) -> pb.Verdict.ValueType:
 
 
 def _test_verdict(ran: Ran) -> tuple[pb.Verdict.ValueType, bool]:
-    """And whether the test ran to its end."""
+    """The verdict, and whether the test ran to its end."""
     if _verdict(ran) not in (pb.VERDICT_ACCEPTED, pb.VERDICT_ERROR):
         return _verdict(ran), False
-    return _OF_A_TEST.get(ran.exit_code, pb.VERDICT_ERROR), ran.exit_code in (PASSED, SUITE_FAILED)
+    return _BY_EXIT_CODE.get(ran.exit_code, pb.VERDICT_ERROR), ran.exit_code in (
+        PASSED,
+        SUITE_FAILED,
+    )
 
 
 def _result(

@@ -44,7 +44,8 @@ def check(request: pb.GradeRequest, policy: limits.LimitPolicy, toolchains: Tool
     if not 0 < len(request.cases) <= MOST_CASES:
         raise bad_request("cases", f"holds {len(request.cases)}, and must hold 1 to {MOST_CASES}")
     allowed = policy.for_sandbox(request.limits)
-    judges = toolchains.compile_limits(request.compile_limits)
+    # A checker runs under these too.
+    compiling = toolchains.compile_limits(request.compile_limits)
 
     def entry(given: pb.GradeRequest | pb.Checker, prefix: str, under: pb.Limits) -> Entry:
         job.check_code(f"{prefix}code", given.code)
@@ -55,11 +56,11 @@ def check(request: pb.GradeRequest, policy: limits.LimitPolicy, toolchains: Tool
             if any(f"{path}/".startswith(name.rstrip("/") + "/") for path in files):
                 raise bad_request(f"{prefix}files", f"holds {name}, which is a name in use")
         env = limits.thread_variables(under) | job.check_env({} if prefix else request.env)
-        program = Program(language, given.code, judges)
+        program = Program(language, given.code, compiling)
         return Entry(program, list(files.values()), env, under, CHECKER_FILES * bool(prefix))
 
     solution = entry(request, "", allowed)
-    checker = entry(request.checker, "checker.", judges) if request.HasField("checker") else None
+    checker = entry(request.checker, "checker.", compiling) if request.HasField("checker") else None
     _check_comparison(request)
     largest = _check_cases(request.cases, is_python=solution.program.language is PYTHON)
     if (size := largest + sum(len(each.content) for each in solution.inputs)) > allowed.disk_bytes:

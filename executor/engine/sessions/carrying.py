@@ -26,16 +26,16 @@ _FLUSH_SECONDS, _START_SECONDS = 10, 60
 _NAMES_TOLD = 30
 
 
-async def take_out(live: Lease, sink: Sink, *, files_will_do: bool) -> Contents:
-    """The sandbox must be running no call. With `files_will_do`, it may leave the variables out."""
+async def take_out(live: Lease, sink: Sink, *, variables_optional: bool) -> Contents:
+    """Packs the files, then the variables. The sandbox must be running no call."""
     with _same_checkpoint(live.sandbox):
-        contents = await _take_out(live, sink, files_will_do)
+        contents = await _take_out(live, sink, variables_optional)
     if contents.not_carried:  # which may be open files, whose buffers are now empty
         live.sandbox.interpreter.on_idle()
     return contents
 
 
-async def _take_out(live: Lease, sink: Sink, files_will_do: bool) -> Contents:
+async def _take_out(live: Lease, sink: Sink, variables_optional: bool) -> Contents:
     sandbox, worker, given = live.sandbox, live.sandbox.interpreter, live.sandbox.allowance
     async with flow.room_for_a_copy(sandbox):
         answers = await _ask(sandbox, Flush(), Moved, _FLUSH_SECONDS)
@@ -61,7 +61,7 @@ async def _take_out(live: Lease, sink: Sink, files_will_do: bool) -> Contents:
             async with flow.start(worker, Pack(VARIABLES)) as packing:
                 await sink(VARIABLES, packing.chunks(4 * given.memory_bytes))
         except (FlowError, OSError) as error:
-            if files_will_do and not sandbox.jail.ended.is_set():
+            if variables_optional and not sandbox.jail.ended.is_set():
                 return contents.model_copy(update={"variables_lost": True})
             raise Refusal(Reason.NOT_SAVED, f"cannot copy the variables: {error}") from None
     return contents.model_copy(update={"not_carried": packing.left_out})
@@ -76,7 +76,7 @@ def has_processes(live: Lease) -> bool:
     return any(each.state != b"Z" and not each.killed for each in found)
 
 
-def is_still(live: Lease) -> bool:
+def is_quiescent(live: Lease) -> bool:
     """Whether nothing in the sandbox can change without a call."""
     worker = live.sandbox.interpreter
     return worker.alive and len(processes.threads(worker.pids[0])) == 1 and not has_processes(live)
@@ -118,7 +118,7 @@ class Arrival:
         except FlowError as error:
             if source_failed:
                 raise
-            self._judge(part, error)
+            self._raise_if_fatal(part, error)
             sandbox.interpreter.kill()  # the first call gets a clean one, and `state_lost`
             self._problem = str(error)
         except OSError as error:
@@ -132,7 +132,7 @@ class Arrival:
                 Reason.SERVER_BUSY, "the interpreter did not start with the session's env"
             )
 
-    def _judge(self, part: str, error: FlowError) -> None:
+    def _raise_if_fatal(self, part: str, error: FlowError) -> None:
         """Raises unless it is best to go on without the variables."""
         sandbox = self._live.sandbox
         if sandbox.jail.ended.is_set() or sandbox.closed:
@@ -179,7 +179,7 @@ async def _ask(sandbox: Sandbox, order: Message, answer: type[Message], seconds:
 
 @contextlib.contextmanager
 def _same_checkpoint(sandbox: Sandbox) -> Iterator[None]:
-    """Packing changes no variable, so it calls for no new one."""
+    """Packing changes no variable, so the worker need not fork a new checkpoint after it."""
     worker = sandbox.interpreter
     sandbox.renew_checkpoint()
     on_idle, worker.on_idle = worker.on_idle, lambda: None

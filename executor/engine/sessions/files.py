@@ -27,7 +27,7 @@ from executor.v1 import executor_pb2 as pb
 
 from .session import Session
 
-OPEN_SIZE = -1
+OPEN_SIZE = -1  # the `size_bytes` of an upload whose size is not known ahead
 _DOWNLOAD_CHUNK_BYTES = 1 << 20
 _PAGE_FILES = 1000
 # For the worker that writes, so that an upload does not get the session's own killed.
@@ -56,7 +56,7 @@ async def upload(
                 check_room(more)
                 size += more
 
-        with session.making("cannot write the file"):
+        with session.needing_a_worker("cannot write the file"):
             check_room(size := max(size, 0))
             saved = await _write(live.sandbox, _orders(path, first, rest, on_chunk))
         if not session.goes_on or session.live is not live:
@@ -91,7 +91,7 @@ async def download(session: Session, asked: str) -> AsyncGenerator[pb.DownloadFi
 
 
 def _open(workspace: Workspace, path: str) -> BinaryIO:
-    """By the name that the code gave it, or else by the one that an upload got."""
+    """Tries the exact path, then the form of it under which an upload is written."""
     with contextlib.suppress(OSError):
         return workspace.open(path)
     try:
@@ -169,7 +169,7 @@ async def _write(sandbox: Sandbox, orders: AsyncIterator[Message]) -> Saved:
         if saved:
             sandbox.dismiss(worker)
         else:
-            await asyncio.shield(_tidy(sandbox, worker, claim))
+            await asyncio.shield(_remove_partial_file(sandbox, worker, claim))
     if saved:
         return saved
     if not sandbox.closed and sandbox.meter.memory_kills() > kills:
@@ -177,17 +177,17 @@ async def _write(sandbox: Sandbox, orders: AsyncIterator[Message]) -> Saved:
     raise SandboxError("the process that was writing it died")
 
 
-async def _tidy(sandbox: Sandbox, worker: Interpreter, claim: Claim) -> None:
-    """Has a worker remove its partial file. If it is dead, another does."""
-    await _let_go(sandbox, worker)
+async def _remove_partial_file(sandbox: Sandbox, worker: Interpreter, claim: Claim) -> None:
+    """The worker does so as it stops. If it has died, another does."""
+    await _stop_worker(sandbox, worker)
     if worker.wait_status != 0:
         with contextlib.suppress(SandboxError):
             successor = await sandbox.add_interpreter()
             successor.tell(claim)
-            await _let_go(sandbox, successor)
+            await _stop_worker(sandbox, successor)
 
 
-async def _let_go(sandbox: Sandbox, worker: Interpreter) -> None:
+async def _stop_worker(sandbox: Sandbox, worker: Interpreter) -> None:
     worker.hang_up()
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(worker.ended.wait(), 5)

@@ -19,13 +19,13 @@ from executor.sandbox.sandbox import Sandbox
 
 _CHUNK_BYTES = 1 << 20
 # In all, of waiting for the worker. Waiting for the store does not count.
-_PATIENCE_SECONDS = 300
+_MOST_WAIT_SECONDS = 300
 _STOP_SECONDS = 2
 SPARE_BYTES, _SPARE_PROCESSES = 64 << 20, 4
 
 
 class FlowError(Exception):
-    """The worker could not, or would not. The text may be the code's own."""
+    """The worker failed to pack or unpack. Code can forge the text, so it is escaped."""
 
     def __init__(self, problem: str, errno: int = 0) -> None:
         super().__init__(repr(problem[: keeping.TEXT_CHARACTERS])[1:-1])
@@ -89,7 +89,7 @@ class Flow:
         with contextlib.suppress(OSError):  # the user's pipes have their share of pages
             fcntl.fcntl(self._ours, fcntl.F_SETPIPE_SZ, _CHUNK_BYTES)
         self._woken = asyncio.Event()
-        self._patience: float = _PATIENCE_SECONDS
+        self._seconds_left: float = _MOST_WAIT_SECONDS
         self.left_out: list[str] = []
 
     async def chunks(self, most_bytes: int) -> AsyncIterator[bytes]:
@@ -151,8 +151,8 @@ class Flow:
             self._theirs = -1
 
     async def _finish(self) -> None:
-        if not (await asyncio.wait([self.answer], timeout=self._patience))[0]:
-            raise FlowError(f"it took more than {_PATIENCE_SECONDS} s")
+        if not (await asyncio.wait([self.answer], timeout=self._seconds_left))[0]:
+            raise FlowError(f"it took more than {_MOST_WAIT_SECONDS} s")
         if self.answer.cancelled() or not (moved := self.answer.result()):
             raise FlowError("the interpreter died")
         if moved.problem:
@@ -163,15 +163,15 @@ class Flow:
         started = time.monotonic()
         self._woken.clear()
         (self._loop.add_reader if self._outward else self._loop.add_writer)(self._ours, self.wake)
-        timer = self._loop.call_later(self._patience, self.wake)
+        timer = self._loop.call_later(self._seconds_left, self.wake)
         try:
             await self._woken.wait()
         finally:
             timer.cancel()
             self._stop_watching()
-        self._patience -= time.monotonic() - started
-        if self._patience <= 0:
-            raise FlowError(f"it took more than {_PATIENCE_SECONDS} s")
+        self._seconds_left -= time.monotonic() - started
+        if self._seconds_left <= 0:
+            raise FlowError(f"it took more than {_MOST_WAIT_SECONDS} s")
 
     def _stop_watching(self) -> None:
         if self._ours >= 0:

@@ -22,7 +22,7 @@ _CHORES_AT_ONCE, _CHORES_WHEN_LEAVING = 4, 16
 _RETRY_SECONDS = 60
 _SWEEP_SECONDS = 600
 _RENEW_SECONDS = HELD_MARGIN_SECONDS / 3
-# A session that has only just been used would come straight back.
+# Before `relieve` may pause a session. One that was just used would come straight back.
 _LEAST_IDLE_SECONDS = 10
 _REMOVAL_SECONDS = 5
 _log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Keeping:
             if session.chore:
                 await asyncio.wait([session.chore])
             async with turns:
-                await self._try(session, self.pause(session, whatever_happens=True))
+                await self._try(session, self.pause(session, force=True))
 
         # Those with the most to lose first.
         tasks = [spawn(leave(each)) for each in sorted(sessions, key=_is_unchanged) if seconds]
@@ -99,10 +99,10 @@ class Keeping:
             task.cancel()
         await asyncio.gather(*rest, return_exceptions=True)
 
-    # Coming back.
+    # From the store.
 
     async def take_up(self, tenant: str, id: str, make: Callable[[Entry], Session]) -> None:
-        """Claims a stored session, unless that is under way. Either way, look for it again."""
+        """Claims a stored session, or waits for a move of it. The caller then looks again."""
         folder = self.store.entry(tenant, SESSIONS, id).folder
         if under_way := self._under_way.get(folder):
             await asyncio.wait([under_way])
@@ -126,9 +126,9 @@ class Keeping:
             await self.store.commit(entry, claim)
             make(entry).replays.finished = finished
 
-    # Going.
+    # To the store.
 
-    async def save(self, session: Session, *, files_will_do: bool) -> None:
+    async def save(self, session: Session, *, variables_optional: bool) -> None:
         if not (live := session.live):
             return
         entry = session.entry = session.entry or self.store.entry(
@@ -138,38 +138,43 @@ class Keeping:
         await session.storing.acquire()
         try:
             async with session.hold(live):
-                change, still = session.changed_at, carrying.is_still(live)
+                change, quiescent = session.changed_at, carrying.is_quiescent(live)
                 save = await saves.write(
-                    self.store, entry, session, live, files_will_do=files_will_do, calls=True
+                    self.store,
+                    entry,
+                    session,
+                    live,
+                    variables_optional=variables_optional,
+                    calls=True,
                 )
         except BaseException:
             session.storing.release()
             raise
         finally:
-            session.rest()
+            session.throttle_if_idle()
         # In a task of its own: no call waits for it, and none cuts it off.
         commit = asyncio.create_task(self._commit(session, save, self.holder))
         commit.add_done_callback(lambda _: session.storing.release())
-        commit.add_done_callback(_look_at)
+        commit.add_done_callback(_log_unexpected)
         await asyncio.shield(commit)
-        session.saved_change, session.saved_still = change, still
+        session.saved_change, session.saved_quiescent = change, quiescent
         session.description.not_carried[:] = save.contents.not_carried
 
-    async def pause(self, session: Session, *, whatever_happens: bool = False) -> None:
+    async def pause(self, session: Session, *, force: bool = False) -> None:
         """Frees its sandbox and lets any server take it, unless it has been used meanwhile."""
-        if session.live and not await self._last_save_will_do(session):
-            await self.save(session, files_will_do=whatever_happens or self.leaving)
-        while whatever_happens and session.live and not _is_unchanged(session):  # by an upload
-            await self.save(session, files_will_do=True)
+        if session.live and not await self._last_save_is_current(session):
+            await self.save(session, variables_optional=force or self.leaving)
+        while force and session.live and not _is_unchanged(session):  # by an upload
+            await self.save(session, variables_optional=True)
         used = session.busy or (session.live and not _is_unchanged(session))
-        if session.ended or (used and not whatever_happens):
+        if session.ended or (used and not force):
             return
         assert session.entry is not None
         session.end(moved=True)
         await asyncio.shield(self._begin(session.entry.folder, self._release(session)))
 
-    async def _last_save_will_do(self, session: Session) -> bool:
-        if not (session.entry and _is_unchanged(session) and session.saved_still):
+    async def _last_save_is_current(self, session: Session) -> bool:
+        if not (session.entry and _is_unchanged(session) and session.saved_quiescent):
             return False
         save = current_save(session)
         return VARIABLES in save.parts and await self.store.has(session.entry, save)
@@ -203,7 +208,7 @@ class Keeping:
             self._begin(entry.folder, self._remove(entry, session.storing))
 
     async def removed(self, tenant: str, id: str) -> None:
-        """Waits a little for that. A store that is down is asked again later."""
+        """Waits a little for `forget` to finish. If the store is down, a sweep tries again."""
         if removal := self._under_way.get(self.store.entry(tenant, SESSIONS, id).folder):
             await asyncio.wait([removal], timeout=_REMOVAL_SECONDS)
 
@@ -219,10 +224,10 @@ class Keeping:
 
         task = self._under_way[folder] = asyncio.create_task(work)
         task.add_done_callback(on_done)
-        task.add_done_callback(_look_at)
+        task.add_done_callback(_log_unexpected)
         return task
 
-    # What nobody has asked for.
+    # Background work.
 
     def relieve(self, sessions: Iterable[Session]) -> None:
         """Memory or places are short: moves the longest idle of these to the store.
@@ -231,10 +236,8 @@ class Keeping:
         """
         least = min(_LEAST_IDLE_SECONDS, self.times.save_after)
         idle = [each for each in sessions if each.live and each.idle_seconds >= least]
-        for session in sorted(
-            idle, key=lambda each: (_has_more_than_is_saved(each), -each.idle_seconds)
-        ):
-            if len(self._chores) < _CHORES_AT_ONCE and self._is_free(session):
+        for session in sorted(idle, key=lambda each: (_would_lose_state(each), -each.idle_seconds)):
+            if len(self._chores) < _CHORES_AT_ONCE and self._can_start_chore(session):
                 self._start_chore(session, self.pause(session))
                 return
 
@@ -242,36 +245,36 @@ class Keeping:
         while True:
             for session in sessions:
                 most = _CHORES_WHEN_LEAVING if self.leaving else _CHORES_AT_ONCE
-                if self._due(session) and self._is_free(session):
+                if self._chore_due(session) and self._can_start_chore(session):
                     while len(self._chores) >= most:
                         await asyncio.wait(self._chores, return_when=asyncio.FIRST_COMPLETED)
-                    if self._is_free(session) and (chore := self._due(session)):
+                    if self._can_start_chore(session) and (chore := self._chore_due(session)):
                         self._start_chore(session, chore(session))
             await asyncio.sleep(0.05 if self.leaving else min(self.times.save_after / 4, 2))
 
-    def _due(self, session: Session) -> Callable[[Session], Coroutine[Any, Any, None]] | None:
+    def _chore_due(self, session: Session) -> Callable[[Session], Coroutine[Any, Any, None]] | None:
         times, record = self.times, session.entry and session.entry.record
         if not session.busy:
-            # With no sandbox it only waits here in case a call follows.
+            # One that was claimed but never loaded is released sooner.
             after = times.pause_after if session.live else min(times.pause_after, times.save_after)
             if self.leaving or session.idle_seconds >= after:
                 return self.pause
             quiet = time.monotonic() - session.changed_at >= times.save_after
             if quiet and session.live and not _is_unchanged(session):
-                return self._save_unasked
+                return self._autosave
         if record and time.time() + session.seconds_left - record.expires_at > _RENEW_SECONDS:
             return self._renew
         return None
 
-    async def _save_unasked(self, session: Session) -> None:
-        await self.save(session, files_will_do=True)
+    async def _autosave(self, session: Session) -> None:
+        await self.save(session, variables_optional=True)
 
     async def _renew(self, session: Session) -> None:
-        """Or the record of a session that is never idle for long would expire."""
+        """Extends the record's expiry, for a session that is too busy to be saved again."""
         async with session.storing:
             await self._commit(session, current_save(session), self.holder)
 
-    def _is_free(self, session: Session) -> bool:
+    def _can_start_chore(self, session: Session) -> bool:
         waits = not self.leaving and self._not_before.get(session, 0) > time.monotonic()
         return session.goes_on and not (session.chore or waits)
 
@@ -317,12 +320,12 @@ def _is_unchanged(session: Session) -> bool:
     return session.saved_change == session.changed_at
 
 
-def _has_more_than_is_saved(session: Session) -> bool:
+def _would_lose_state(session: Session) -> bool:
     contents = current_save(session).contents if session.is_saved else None
     return bool(contents and (contents.had_processes or contents.not_carried))
 
 
-def _look_at(task: asyncio.Task[Any]) -> None:
-    """Whoever started it may have left. A refusal is no news then."""
+def _log_unexpected(task: asyncio.Task[Any]) -> None:
+    """Whoever started the task may have left. A Refusal is expected, and is not logged."""
     if not task.cancelled() and not isinstance(error := task.exception(), Refusal | None):
         _log.error("a change to the store failed", exc_info=error)

@@ -18,7 +18,7 @@ _MOST_KEPT_BYTES = 64 << 20
 _SMALL_RESPONSE_BYTES = 64 << 10
 
 
-class Kept:
+class KeptResponses:
     """Bounds the large responses that are kept in case their calls are repeated."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Kept:
 
 
 class Replays:
-    def __init__(self, kept: Kept) -> None:
+    def __init__(self, kept: KeptResponses) -> None:
         self._kept = kept
         self._open: dict[str, Call] = {}  # by request_id
         self._last: Call | None = None

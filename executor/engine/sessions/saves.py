@@ -28,9 +28,15 @@ _CALLS = "calls"  # the part with `Replays.finished`
 
 
 async def write(
-    store: Store, entry: Entry, session: Session, live: Lease, *, files_will_do: bool, calls: bool
+    store: Store,
+    entry: Entry,
+    session: Session,
+    live: Lease,
+    *,
+    variables_optional: bool,
+    calls: bool,
 ) -> Save:
-    """The parts, which count only once a record names them. The caller holds the interpreter."""
+    """Writes the parts, but not the record that names them. The caller holds the interpreter."""
     name, at, finished = secrets.token_hex(8), time.time(), bytes(session.replays.finished)
     parts: dict[str, Part] = {}
 
@@ -41,7 +47,7 @@ async def write(
         yield finished
 
     try:
-        contents = await carrying.take_out(live, sink, files_will_do=files_will_do)
+        contents = await carrying.take_out(live, sink, variables_optional=variables_optional)
         if calls and finished:
             await sink(_CALLS, whole())
     except BaseException:

@@ -24,6 +24,8 @@ _THROTTLE_AFTER_SECONDS = 1.0
 
 
 class Home(Protocol):
+    """What a session needs of `Sessions`."""
+
     async def wake(self, session: "Session") -> None:
         """Gives a session that has been saved a sandbox."""
 
@@ -62,27 +64,27 @@ class Session:
         # Its place in the store, and the lock around changes to that.
         self.entry: Entry | None = None
         self.storing = asyncio.Lock()
-        # A save that nobody waits for. It gives way to a call.
+        # A background save or pause. A call cancels it.
         self.chore: asyncio.Task[None] | None = None
         # When a call or an upload last ended, and what that was at the last save.
         self.changed_at = time.monotonic()
         self.saved_change: float | None = None
-        self.saved_still = False  # nothing ran in the background then
+        self.saved_quiescent = False  # nothing ran in the background then
         self.lost_sandbox = False
         self.ended = self.moved = False
         self._waking: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()  # at the interpreter: a call's, or a save's
+        self._interpreter_lock = asyncio.Lock()  # held by a call or a save
         self._calls: list[Call] = []  # the first has the sandbox
         self._users = 0  # transfers, which do not wait for calls
         self._idle_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
-    def move_into(self, live: Lease) -> None:
+    def attach(self, live: Lease) -> None:
         self.live, sandbox = live, live.sandbox
         assert live.background is not None
         sandbox.interpreter.on_output = live.background.on_output
-        sandbox.jail.on_loss.add(self._tidy_unless_called)
-        sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._tidy_unless_called))
+        sandbox.jail.on_loss.add(self._clean_up_if_no_calls)
+        sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._clean_up_if_no_calls))
         if self.rollback:
             sandbox.keep_checkpoints()
         self._note_use()
@@ -125,11 +127,11 @@ class Session:
         return options
 
     def inherit(self, options: pb.CreateSessionRequest) -> None:
-        """From another's `present_options`."""
+        """Takes the packages and hosts of another session's `present_options`."""
         self.description.packages[:], self.description.hosts[:] = options.packages, options.hosts
 
     def describe(self) -> pb.Session:
-        """Restarts the idle clock."""
+        """As `present_description`, but it restarts the idle clock."""
         self._note_use()
         return self.present_description()
 
@@ -156,18 +158,18 @@ class Session:
 
     @contextlib.asynccontextmanager
     async def hold(self, live: Lease) -> AsyncIterator[None]:
-        """The interpreter, alive and to oneself."""
-        async with self._turn:
+        """Locks the interpreter, and replaces it if it has died."""
+        async with self._interpreter_lock:
             if not self.goes_on:
                 raise self.gone()
             live.sandbox.unthrottle()
             if not live.sandbox.interpreter.alive:
-                with self.making("cannot replace the interpreter"):
+                with self.needing_a_worker("cannot replace the interpreter"):
                     await recovery.revive(live)
             yield
 
     async def wait_for_calls(self) -> None:
-        """For those that it has now."""
+        """Calls that come later are not waited for."""
         for call in list(self._calls):
             await call.answered.wait()
 
@@ -175,8 +177,8 @@ class Session:
         if self.chore and not self.chore.cancelling():
             self.chore.cancel()
 
-    def rest(self) -> None:
-        """After work that was no use of it."""
+    def throttle_if_idle(self) -> None:
+        """After the server's own work on it, which does not restart the idle clock."""
         self._set_timer(0)
 
     def interrupt(self, request_id: str) -> None:
@@ -211,7 +213,7 @@ class Session:
             if self.live:
                 self.live.sandbox.close()
 
-    # As the place of its calls.
+    # The methods of `Place`.
 
     def enter(self, call: Call) -> None:
         if len(self._calls) >= _MOST_CALLS:
@@ -233,11 +235,11 @@ class Session:
         self._calls.remove(call)
         self.replays.finish(call)
         if self.ended or self._is_lost:
-            self._tidy_unless_called()
+            self._clean_up_if_no_calls()
 
     @contextlib.contextmanager
-    def making(self, problem: str) -> Iterator[None]:
-        """Around work that needs a new worker, which there may be no room or no template for."""
+    def needing_a_worker(self, problem: str) -> Iterator[None]:
+        """Turns a failure to start a worker, for lack of room or a template, into a Refusal."""
         try:
             yield
         except (SandboxError, OSError) as error:
@@ -246,13 +248,13 @@ class Session:
             raise Refusal(Reason.SERVER_BUSY, f"{problem}: {error}") from None
 
     def gone(self) -> Refusal:
-        """For a call that finds it, or its sandbox, ended."""
+        """The error for a call that finds the session, or its sandbox, ended."""
         if self.moved or self.goes_on:  # the latter has lost only its sandbox
             return Refusal(Reason.SESSION_MOVED, "the session has just moved to the store")
         return no_session()
 
     async def _wake(self) -> None:
-        """Once for all who wait, and to its end even if they leave."""
+        """Loads it from the store. All waiters share one load, which goes on if they cancel."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._waking = None
@@ -266,7 +268,7 @@ class Session:
         if not waking.cancelled():
             waking.result()
 
-    def _tidy_unless_called(self) -> None:
+    def _clean_up_if_no_calls(self) -> None:
         """Calls find out for themselves what has happened, and the last to leave comes here."""
         if self._calls:
             return
@@ -298,7 +300,7 @@ class Session:
     def _on_timer(self) -> None:
         if (left := self.seconds_left) <= 0:
             self.end()
-        elif self.busy or self._turn.locked():
+        elif self.busy or self._interpreter_lock.locked():
             self._set_timer(min(_THROTTLE_AFTER_SECONDS, left))
         else:
             self._set_timer(left)

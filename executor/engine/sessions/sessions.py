@@ -24,7 +24,7 @@ from executor.v1 import executor_pb2 as pb
 
 from . import carrying, listing, saves, snapshots
 from .keeping import Keeping, current_save
-from .replays import Kept, Replays
+from .replays import KeptResponses, Replays
 from .session import Session, describe
 
 
@@ -41,13 +41,13 @@ class Sessions:
         self._scheduler, self._policy, self.keeping = scheduler, policy, keeping
         self._idle_seconds, self.most_idle_seconds = idle_seconds, most_idle_seconds
         self._sessions: dict[str, Session] = {}
-        self._kept = Kept()
+        self._kept = KeptResponses()
         self._closed = False
         # Replicas put their address into an id.
         self.new_id: Callable[[], str] = functools.partial(secrets.token_hex, 24)
         # For what must be in a copy's sandbox before its variables can load.
         self.before_loading: list[saves.Hook] = []
-        self.save_seconds = 0.0  # that `close` has for moving them all to the store
+        self.save_seconds = 0.0  # how long `close` may take to move them all to the store
         if keeping:
             keeping.start(self)
             scheduler.on_shortage.append(self._relieve)
@@ -88,14 +88,14 @@ class Sessions:
         tenant = caller.tenant
         if not request.snapshot_id:
             session = self._new(self.new_id(), request, tenant)
-            async with self._furnish(session):
+            async with self._new_sandbox(session):
                 return session
         store = self.stored().store
         entry, record = await snapshots.find(store, tenant, request.snapshot_id)
         options = _merged(self._lowered(record.options, tenant), request)
         session = self._new(self.new_id(), options, tenant)
         session.inherit(record.options)
-        async with self.turn(session, caller), self._furnish(session) as filling:
+        async with self.turn(session, caller), self._new_sandbox(session) as filling:
             await filling.load(store, entry, record.save)
             return session
 
@@ -106,9 +106,9 @@ class Sessions:
         options = _merged(self._lowered(source.options, caller.tenant), asked)
         session = self._new(self.new_id(), options, caller.tenant)
         async with self.turn(source, caller), source.use() as live:
-            async with self._furnish(session) as filling, source.hold(live):
+            async with self._new_sandbox(session) as filling, source.hold(live):
                 session.inherit(source.present_options())
-                contents = await carrying.take_out(live, filling.put, files_will_do=False)
+                contents = await carrying.take_out(live, filling.put, variables_optional=False)
                 await filling.finish(contents)
             return session
 
@@ -138,7 +138,7 @@ class Sessions:
 
     @contextlib.asynccontextmanager
     async def turn(self, session: Session, caller: Caller) -> AsyncIterator[None]:
-        """A copy is work, as a call is, and comes after the session's earlier calls."""
+        """A fork, snapshot or pause waits as a call does: for earlier calls, then for a turn."""
         ticket = self._scheduler.admit(caller, 0)
         try:
             await session.wait_for_calls()
@@ -160,12 +160,12 @@ class Sessions:
             session.end(moved=session.is_saved)
         await asyncio.gather(*(session.wait_for_calls() for session in sessions))
 
-    # As their home.
+    # The methods of `Home`.
 
     async def wake(self, session: Session) -> None:
         assert session.entry is not None
-        self._scheduler.counts.make_room(session.tenant)  # for a retry to find
-        async with session.storing, self._furnish(session) as filling:
+        self._scheduler.counts.make_room(session.tenant)  # if this is refused, a retry succeeds
+        async with session.storing, self._new_sandbox(session) as filling:
             await filling.load(self.stored().store, session.entry, current_save(session))
             session.lost_sandbox, session.saved_change = False, None
 
@@ -203,11 +203,11 @@ class Sessions:
         session.inherit(options)
         session.description.not_carried[:] = record.save.contents.not_carried
         self._sessions[session.id] = session
-        session.rest()
+        session.throttle_if_idle()
         return session
 
     @contextlib.asynccontextmanager
-    async def _furnish(self, session: Session) -> AsyncIterator[saves.Filling]:
+    async def _new_sandbox(self, session: Session) -> AsyncIterator[saves.Filling]:
         """Gives a session a sandbox, once the block has filled it."""
         # What a session will import is unknown, and it pays for only one fork.
         sandbox = await self._scheduler.take_lasting_sandbox(
@@ -223,7 +223,7 @@ class Sessions:
             sandbox.close()
             raise
         self._sessions[session.id] = session
-        session.move_into(live)
+        session.attach(live)
 
     def _relieve(self, tenant: str) -> None:
         self.stored().relieve(each for each in self if each.tenant == tenant)

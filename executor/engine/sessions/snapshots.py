@@ -26,7 +26,7 @@ async def create(
     listing.check_labels(labels := {**session.options.labels, **request.labels})
     entry = store.entry(caller.tenant, SNAPSHOTS, id := f"snap_{secrets.token_hex(24)}")
     async with sessions.turn(session, caller), session.use() as live, session.hold(live):
-        save = await saves.write(store, entry, session, live, files_will_do=False, calls=False)
+        save = await saves.write(store, entry, session, live, variables_optional=False, calls=False)
     (options := session.present_options()).labels.update(labels)
     record = Record(
         id=id,

@@ -58,7 +58,7 @@ class Objects:
         """False if it exists. Of several callers, exactly one succeeds."""
         with _failures():
             try:
-                await _soon(obstore.put_async(self._store, path, content, mode="create"))
+                await _with_timeout(obstore.put_async(self._store, path, content, mode="create"))
             except AlreadyExistsError:
                 return False
             await self._make_durable(path)
@@ -66,18 +66,18 @@ class Objects:
 
     async def write(self, path: str, chunks: AsyncIterator[bytes]) -> None:
         async def watched() -> AsyncIterator[bytes]:
-            """Only the time that the store takes is held against it."""
+            """The deadline runs only while the store is writing, not while a chunk is awaited."""
             loop = asyncio.get_running_loop()
-            patience.reschedule(None)
+            deadline.reschedule(None)
             async for chunk in chunks:
                 self._check_room()
-                patience.reschedule(loop.time() + 2 * _REQUEST_SECONDS)
+                deadline.reschedule(loop.time() + 2 * _REQUEST_SECONDS)
                 yield chunk
-                patience.reschedule(None)
-            patience.reschedule(loop.time() + 2 * _REQUEST_SECONDS)
+                deadline.reschedule(None)
+            deadline.reschedule(loop.time() + 2 * _REQUEST_SECONDS)
 
         with _failures():
-            async with asyncio.timeout(2 * _REQUEST_SECONDS) as patience:
+            async with asyncio.timeout(2 * _REQUEST_SECONDS) as deadline:
                 await obstore.put_async(self._store, path, watched(), max_concurrency=2)
             await self._make_durable(path)
 
@@ -89,7 +89,7 @@ class Objects:
         for start in range(0, size, _READ_BYTES):
             end = min(start + _READ_BYTES, size)
             with _failures(but=FileNotFoundError):
-                chunk = await _soon(
+                chunk = await _with_timeout(
                     obstore.get_range_async(self._store, path, start=start, end=end)
                 )
             yield bytes(chunk)
@@ -105,10 +105,10 @@ class Objects:
 
     async def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _failures(but=FileNotFoundError):
-            await _soon(obstore.delete_async(self._store, path))
+            await _with_timeout(obstore.delete_async(self._store, path))
 
-    async def remove_leavings(self, pattern: str, older_than: float = 0) -> None:
-        """Partial files of a writer that was killed, which no listing shows."""
+    async def remove_partial_files(self, pattern: str, older_than: float = 0) -> None:
+        """A writer that was killed leaves them, and no listing shows them."""
 
         def remove(folder: Path) -> None:
             with contextlib.suppress(OSError):
@@ -122,7 +122,7 @@ class Objects:
             await asyncio.to_thread(remove, self.folder)
 
     def _check_room(self) -> None:
-        """The disk has other users."""
+        """Leaves some of the disk to its other users."""
         if self.folder:
             disk = shutil.disk_usage(self.folder)
             if disk.free < min(disk.total // 20, 1 << 30):
@@ -144,7 +144,7 @@ def _sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-async def _soon(request: Any) -> Any:
+async def _with_timeout(request: Any) -> Any:
     return await asyncio.wait_for(request, _REQUEST_SECONDS)
 
 

@@ -9,6 +9,7 @@ import asyncio
 import collections
 import contextlib
 import hashlib
+import math
 import re
 import time
 import zlib
@@ -135,7 +136,7 @@ class Store:
     async def remove(self, entry: Entry) -> bool:
         """Whether there was anything."""
         await self._delete(present := await self._objects.list(entry.folder))
-        await self._objects.remove_leavings(f"{entry.folder}/*")
+        await self._objects.remove_partial_files(f"{entry.folder}/*")
         return bool(present)
 
     async def discard(self, entry: Entry, name: str) -> None:
@@ -195,17 +196,14 @@ class Store:
                     if listed.path not in known and (record := await self._read_if_whole(listed)):
                         known[listed.path] = _expiry(record)
                 # What cannot be read stays: it may be a later release's.
-                self._expiries[listed.path] = expiry = known.get(listed.path, float("inf"))
+                self._expiries[listed.path] = expiry = known.get(listed.path, math.inf)
                 over = expiry < time.time()
             if over and folder.count("/") == 2:
                 await self._delete(present)
-        await self._objects.remove_leavings("*/*/*/*", _ORPHAN_SECONDS)
+        await self._objects.remove_partial_files("*/*/*/*", _ORPHAN_SECONDS)
 
     async def _count(self, account: str, unless_within: float) -> None:
-        if (
-            account not in self._counted
-            or time.monotonic() - self._counted[account] > unless_within
-        ):
+        if time.monotonic() - self._counted.get(account, -math.inf) > unless_within:
             self._used[account] = sum(map(_weight, await self._objects.list(account)))
             self._counted[account] = time.monotonic()
 
@@ -218,7 +216,8 @@ class Store:
     async def _read(self, listed: "Listed") -> Record:
         if listed.size > records.MOST_RECORD_BYTES:
             raise damaged("its record is too large")
-        return records.parse(b"".join([c async for c in self._objects.read(*listed[:2])]))
+        chunks = self._objects.read(listed.path, listed.size)
+        return records.parse(b"".join([chunk async for chunk in chunks]))
 
     async def _read_if_whole(self, listed: "Listed") -> Record | None:
         try:

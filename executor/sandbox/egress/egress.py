@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def variables(allowed: list[Host]) -> dict[str, str]:
-    """What leads the code's programs to the proxy. The wall does not depend on them."""
+    """The variables that point programs at the proxy. Isolation does not depend on them."""
     url = f"http://{doors.ADDRESS}:{doors.PROXY_PORT}"
     own = [name for name in _OWN_NAMES if all(name != host.name for host in allowed)]
     found = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(own)}

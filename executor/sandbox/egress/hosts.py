@@ -22,7 +22,7 @@ _NOT_PUBLIC = [
 
 
 class Host(NamedTuple):
-    """A name, `*.name` or an address, in its one spelling. No port stands for the web's two."""
+    """A name, `*.name` or an address, in its one spelling. No port means 80 and 443."""
 
     name: str
     port: int | None
@@ -39,7 +39,7 @@ class Host(NamedTuple):
     def ports(self) -> tuple[int, ...]:
         return WEB_PORTS if self.port is None else (self.port,)
 
-    def names(self, other: "Host") -> bool:
+    def matches(self, other: "Host") -> bool:
         """`*.name` stands for all that lies beneath the name, and not for the name itself."""
         if self.name.startswith("*."):
             return other.name.endswith(self.name[1:])
@@ -62,7 +62,7 @@ def parse(text: str, *, wildcard: bool = False) -> Host:
 
 
 def allows(listed: Iterable[Host], host: Host) -> bool:
-    ports = {port for each in listed if each.names(host) for port in each.ports}
+    ports = {port for each in listed if each.matches(host) for port in each.ports}
     return ports.issuperset(host.ports)
 
 
@@ -70,7 +70,7 @@ def narrow(listed: list[Host], asked: Host) -> list[Host]:
     """What a caller gets who asks for this: with no port, each port at which it is listed."""
     if asked.port is not None:
         return [asked] if allows(listed, asked) else []
-    return [Host(asked.name, each.port) for each in listed if each.names(asked)]
+    return [Host(asked.name, each.port) for each in listed if each.matches(asked)]
 
 
 def is_public(text: str) -> bool:

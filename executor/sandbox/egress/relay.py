@@ -32,7 +32,7 @@ async def _resolve(name: str, port: int) -> list[str]:
 
 @dataclass
 class Grant:
-    """What one execution may reach, and has left."""
+    """The hosts that one execution may reach, and the bytes that it may still move."""
 
     hosts: list[Host]
     listed: list[Host]  # by the operator
@@ -156,11 +156,9 @@ class Relay:
         """Resolves the name once, and connects only to an address that it has checked."""
         grant, self._host, port = self._grant, host, host.ports[0]
         if not hosts.allows(grant.hosts, host):
-            named = [
-                *map(str, grant.hosts[:_MOST_NAMED]),
-                *["..."][: len(grant.hosts[_MOST_NAMED:])],
-            ]
-            text = f"{host} is not an allowed host. Allowed are: {', '.join(named)}."
+            named = ", ".join(map(str, grant.hosts[:_MOST_NAMED]))
+            more = ", ..." if len(grant.hosts) > _MOST_NAMED else ""
+            text = f"{host} is not an allowed host. Allowed are: {named}{more}."
             raise _Refused(403, "not allowed", text)
         try:
             found = [host.name] if host.is_address else await grant.resolve(host.name, port)
@@ -252,7 +250,7 @@ def _passed_on(message: h11.Request | h11.Response, but: bytes = b"") -> list[tu
 
 
 async def _both(upward: Callable[[], Any], downward: Callable[[], Any]) -> None:
-    """Until the remote host has had its say, or either direction fails."""
+    """Runs both until the remote host has sent all, or either direction fails."""
     try:
         async with asyncio.TaskGroup() as group:
             sending = group.create_task(upward())

@@ -16,10 +16,8 @@ from .users import Users
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel has them inside the package, a checkout beside it.
-DEFAULT_CONFIGS = next(
-    (folder for folder in [_PACKAGE / "jail_configs"] if folder.is_dir()),
-    _PACKAGE.parent / "jail_configs",
-)
+_INSIDE = _PACKAGE / "jail_configs"
+DEFAULT_CONFIGS = _INSIDE if _INSIDE.is_dir() else _PACKAGE.parent / "jail_configs"
 
 
 @dataclass(frozen=True)

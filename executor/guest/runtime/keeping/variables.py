@@ -25,7 +25,7 @@ _WORKS, _FAILS = b"+", b"-"
 
 
 def save(file: BinaryIO) -> list[str]:
-    """Returns the names that were left out. Call it in a fork: pickling runs the code's own."""
+    """Returns the names that were left out. Call it in a fork: pickling runs user code."""
     header = process.describe()
     with own_imports():
         from .pickling import Pickler
@@ -114,7 +114,7 @@ def _try_each(values: dict[Any, Any], keys: list[Any], verdicts: int) -> NoRetur
                 pickler.dump(values[key])
                 os.write(verdicts, _WORKS)
             except BaseException:
-                # The old one would take what it has half written for done.
+                # The old one's memo has the half-written objects as if they were whole.
                 pickler = Pickler(_Nowhere(), values)
                 os.write(verdicts, _FAILS)
     finally:
