@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import textwrap
+from unittest import mock
 
 import grpc
 import psutil
@@ -11,6 +12,8 @@ import pytest
 
 from executor import AsyncClient, BadRequestError, Case, Checker, Limits, WorkspaceFullError
 from executor.client import grading
+from executor.engine.grading import bench, judge
+from executor.v1 import executor_pb2 as pb
 from tests.support import MIB, PATIENCE, refusal, start_server, wait_until
 
 DOUBLE = "print(2 * int(input()))"
@@ -163,6 +166,20 @@ with open('/proc/self/maps') as maps, open('/proc/self/mem', 'rb', 0) as memory:
 def test_a_syntax_error_is_a_compile_error(client):
     report = client.grade("print(", doubles(3))
     assert verdicts(report) == ["compile_error"] * 3 and "SyntaxError" in report.compile_output
+
+
+def test_a_tests_input_that_cannot_be_written_fails_only_its_case(monkeypatch):
+    async def run(stdin=b"", *, link, test=""):
+        for end in link:
+            os.close(end)
+        if stdin:
+            raise bench.NotReadyError(pb.Compilation(status=pb.STATUS_MEMORY_LIMIT))
+
+    fake = mock.AsyncMock(run=run)
+    monkeypatch.setattr(judge, "Bench", lambda *_: fake)
+    monkeypatch.setattr(judge.Judge, "_bench_for_tests", lambda *_: fake)
+    judging = judge.Judge(mock.Mock(), None, "").judge(pb.Case(test="f()", stdin=b"1"))
+    assert asyncio.run(judging).verdict == pb.VERDICT_MEMORY_LIMIT
 
 
 def test_large_input_and_output(client):

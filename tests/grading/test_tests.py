@@ -103,6 +103,11 @@ class Errors(unittest.TestCase):
         self.assertRaises(json.JSONDecodeError, parse, '{')
 unittest.main()
 """,
+    "a class in pytest's style": """
+class TestEcho:
+    test_values = [1, 2]
+    def test_each(self): assert all(map(echo, self.test_values))
+""",
     "pytest's style": "from solution import *\ndef test_it(): assert echo(1) == 1",
 }
 FAILING = {
@@ -110,6 +115,12 @@ FAILING = {
     "an exception": ("root(-1)", "error", "math domain error"),
     "a missing name": ("missing()", "error", "NameError"),
     "a function that nobody calls": ("def test_it(): assert echo(0)", "wrong_answer", "echo(0)"),
+    "an inherited test": (
+        "class TestA:\n  def test_a(self): assert echo(0)\n"
+        "class TestB(TestA):\n  def test_b(self): assert echo(1)",
+        "wrong_answer",
+        "echo(0)",
+    ),
     "a check that nobody calls": ("def check(f): assert f(0)", "error", "never used"),
     "a suite that nobody runs": (
         "import unittest\nclass T(unittest.TestCase):\n  def test(self): self.assertTrue(echo(0))",

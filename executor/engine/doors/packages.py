@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from executor.api.reasons import Reason
+from executor.engine.groups import task_group
 from executor.engine.refusal import Refusal, bad_request, quoted
 from executor.guest.protocol.doors import PACKAGES
 from executor.sandbox.sandbox import Sandbox
@@ -123,11 +124,8 @@ class Packages:
                 fill = functools.partial(self._index.fetch, pin)
                 return (await self.cache.hold(frozenset([pin]), fill, held)).folder
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(fetch(pin)) for pin in pins]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as group:
+            tasks = [group.create_task(fetch(pin)) for pin in pins]
         return [task.result() for task in tasks]
 
 

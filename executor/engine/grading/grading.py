@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from executor.api.reasons import Reason
+from executor.engine.groups import task_group
 from executor.engine.refusal import Refusal, bad_request
 from executor.engine.scheduler import Scheduler, Ticket
 from executor.engine.service import Caller
@@ -107,11 +108,14 @@ class Grading:
         try:
             await self._compile_all()
             width = max(int(cores / max(self._plan.solution.limits.cpu_cores, 1)), 1)
-            async with asyncio.TaskGroup() as lanes:
+            async with task_group() as lanes:
                 for _ in range(min(width, self._end)):
                     lanes.create_task(self._take_cases())
-        except Exception as failure:
-            self._end_with(failure)
+        except OSError as error:  # such as no descriptor left with which to read a meter
+            message = f"the server could not measure the sandbox: {error.strerror}"
+            raise Refusal(Reason.SANDBOX_LOST, message) from None
+        except CompileError as failure:
+            self._compilation, self.verdict = failure.compilation, pb.VERDICT_COMPILE_ERROR
         details = {
             "language": self._plan.solution.program.language.name,
             "cases": self._next,
@@ -121,16 +125,6 @@ class Grading:
             "trace_id": self._caller.trace_id,
         }
         _log.info("graded", extra=details)
-
-    def _end_with(self, failure: Exception) -> None:
-        while isinstance(failure, ExceptionGroup):
-            failure = failure.exceptions[0]
-        if isinstance(failure, OSError):  # such as no descriptor left with which to read a meter
-            message = f"the server could not measure the sandbox: {failure.strerror}"
-            raise Refusal(Reason.SANDBOX_LOST, message) from None
-        if not isinstance(failure, CompileError):
-            raise failure
-        self._compilation, self.verdict = failure.compilation, pb.VERDICT_COMPILE_ERROR
 
     async def _compile_all(self) -> None:
         plan = self._plan

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 
+from executor.engine.groups import task_group
 from executor.engine.report.output import Output, as_utf8
 from executor.engine.run.writing import Input, opening
 from executor.engine.scheduler import Scheduler
@@ -117,7 +118,7 @@ class Judge:
                 undo.callback(os.close, end)
             replies = os.pipe()
             undo.pop_all()
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             testing = group.create_task(tests.run(test=case.test, link=(replies[0], requests[1])))
             try:
                 ran = await self._solution.run(case.stdin, link=(requests[0], replies[1]))
@@ -148,10 +149,8 @@ def _test_verdict(ran: Ran) -> tuple[pb.Verdict.ValueType, bool]:
     """The verdict, and whether the test ran to its end."""
     if _verdict(ran) not in (pb.VERDICT_ACCEPTED, pb.VERDICT_ERROR):
         return _verdict(ran), False
-    return _BY_EXIT_CODE.get(ran.exit_code, pb.VERDICT_ERROR), ran.exit_code in (
-        PASSED,
-        SUITE_FAILED,
-    )
+    ran_to_end = ran.exit_code in (PASSED, SUITE_FAILED)
+    return _BY_EXIT_CODE.get(ran.exit_code, pb.VERDICT_ERROR), ran_to_end
 
 
 def _result(

@@ -125,8 +125,10 @@ def _run_uncalled(tree: ast.Module, namespace: dict[str, Any]) -> int:
         elif node.name in named:
             continue
         elif isinstance(defined, type) and node.name.startswith("Test"):
-            for name in filter(lambda name: name.startswith("test"), vars(defined)):
-                _call(getattr(defined(), name))
+            members = {name: None for kind in reversed(defined.__mro__) for name in vars(kind)}
+            for name in members:  # inherited ones too, in the order of their definitions
+                if name.startswith("test") and callable(getattr(defined, name)):
+                    _call(getattr(defined(), name))
         elif node.name.startswith("test"):
             _call(defined)
     if unittest and cases:
