@@ -39,6 +39,7 @@ async def basis(settings: Settings) -> AsyncIterator[Basis]:
 async def build(settings: Settings, basis: Basis) -> AsyncIterator[LocalService]:
     """The engine refuses all work until `start` has seen it run code."""
     sizes = basis.sizes
+    settings = settings.model_copy(update={"shards": sizes.shards})
     try:
         known = languages.load(settings.languages)
     except languages.LanguageError as error:

@@ -76,5 +76,7 @@ def _cache(settings: Settings, environment: Environment) -> Iterator[cache.Cache
         except OSError as error:
             raise HostError(f"Cannot keep packages in {parent}: {error.strerror}.") from None
         yield stack.enter_context(
-            contextlib.closing(cache.Cache(folder, settings.package_cache_size))
+            contextlib.closing(
+                cache.Cache(folder, settings.package_cache_size, settings.shards or 1)
+            )
         )

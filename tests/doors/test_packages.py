@@ -4,9 +4,12 @@ import asyncio
 import base64
 import contextlib
 import io
+import sysconfig
 import tarfile
 import types
+import venv
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,7 @@ from executor import BadRequestError, Client, ExecutorError, InstallFailedError
 from executor.engine.doors.cache import Cache, Held
 from tests.doors.outside import site, wheel
 from tests.keeping.stores import serving, start_with_store
+from tests.server.test_environment import copy_package
 from tests.support import MIB, failed_start, start_server, wait_until
 
 PASSWORD = "s3cret-pass"
@@ -37,6 +41,7 @@ def shop(tmp_path_factory):
         index = stack.enter_context(site(folder, authorization=authorization))
         env = {"EXECUTOR_PACKAGE_INDEX": f"http://reader:{PASSWORD}@{index.address}/"}
         flags = ["--package-cache", cache, "--package-cache-size", "16MiB"]
+        flags += ["--shards", 1]  # since the tests count on one cache of that size
         flags += [f"--allow-package={name}" for name in ("quince", "medlar", "IPython", "fruit-*")]
         server = stack.enter_context(start_server(*flags, env=env))
         client = stack.enter_context(Client(server.address))
@@ -70,6 +75,18 @@ def test_pip_installs_at_once_for_every_process(shop, install):
         assert session.run(code, language="bash").stdout == "7\n7\nquince==1.0\n"
         session.run("import os; os._exit(1)")
         assert session.run("import quince; quince.JAM").result == "7"
+
+
+def test_a_requirements_file_is_followed_to_its_end(shop):
+    files = {
+        "all.txt": b"-r more/a.txt\n",
+        "more/a.txt": b"--requirement b.txt  # beside this one\n-r ../all.txt\n",
+        "more/b.txt": b"quince\n",
+        "editable.txt": b"-e .\nmedlar\n",
+    }
+    code = "pip install -q -r all.txt && jam; pip install -q -r editable.txt"
+    result = shop.client.run(code, language="bash", files=files)
+    assert (result.stdout, result.exit_code) == ("7\n", 1) and "ERROR: " in result.stderr
 
 
 def test_a_session_keeps_its_packages_and_can_change_a_version(shop):
@@ -178,7 +195,7 @@ def test_a_tenant_holds_at_most_half_of_the_cache(shop, tmp_path):
         shop.publish(name, {f"{name}.txt": "0" * (3 * MIB + MIB // 2)})
     env = shop.env | {"EXECUTOR_TOKENS": f"a:{'a' * 32},b:{'b' * 32}"}
     with (
-        start_with_store(tmp_path, "--package-cache-size", "16MiB", env=env) as server,
+        start_with_store(tmp_path, "--package-cache-size=16MiB", "--shards=1", env=env) as server,
         Client(server.address, token="a" * 32) as ours,
         Client(server.address, token="b" * 32) as theirs,
     ):
@@ -193,6 +210,18 @@ def test_a_tenant_holds_at_most_half_of_the_cache(shop, tmp_path):
         with copy, pytest.raises(InstallFailedError, match="at most 8 MiB"):
             ours.session(packages=names[3:])  # the copy counts before its first call
         assert ours.run("1", packages=names[2:]).ok
+
+
+def test_shards_divide_the_cache(shop, tmp_path):
+    names = [f"fruit_part{number}" for number in range(3)]
+    for name in names:
+        shop.publish(name, {f"{name}.txt": "0" * (3 * MIB + MIB // 2)})
+    flags = ("--shards", 2, "--package-cache", tmp_path, "--package-cache-size", "16MiB")
+    with start_server(*flags, env=shop.env) as server, Client(server.address) as client:
+        session = client.session()
+        assert session.run("1", packages=names[:2]).ok
+        with pytest.raises(InstallFailedError, match="full"):
+            session.run("1", packages=names[2:])
 
 
 def test_a_tenant_gets_a_download_while_another_has_them_all(tmp_path):
@@ -270,6 +299,19 @@ def test_packages_come_back_with_a_fork_and_on_another_server(tmp_path):
                 assert session.run(again, packages=["medlar<1"]).result == "0"
     with serving(store) as (_, client), client.session(snapshot=snapshot) as session:
         assert "had installed are missing" in session.run("1").code_output
+
+
+def test_another_environment_can_both_install_and_save(shop, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    copy_package("ipython", Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path})))
+    with (
+        start_server("--python", tmp_path, env=shop.env) as server,
+        Client(server.address) as client,
+        client.session(packages=["medlar"]) as session,
+    ):
+        assert session.run("from medlar import N").ok
+        with session.fork() as fork:
+            assert fork.run("N").result == "6"
 
 
 def test_a_bad_index_is_refused_without_its_password():

@@ -19,8 +19,8 @@ from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, size_text
 from executor.engine.sharing.shares import Shares
 
-# Jobs. Each may fill this share of the cache's size while it works, on top of that size.
-_AT_ONCE = 4
+# Jobs. Together they may fill as much as the cache's size while they work, on top of that size.
+_AT_ONCE, _AT_ONCE_IN_A_SHARD = 4, 2
 _MOST_AT_ONCE = 6  # since `Shares` lets in a tenant who has less than the others
 _T = TypeVar("_T")
 Pins = frozenset[str]  # each NAME==VERSION
@@ -67,13 +67,15 @@ class Held:
 
 
 class Cache:
-    def __init__(self, top: Path, most_bytes: int) -> None:
-        self._top, self._most_bytes = top, most_bytes
+    def __init__(self, top: Path, most_bytes: int, shards: int = 1) -> None:
+        """`most_bytes` is for the whole server, whose shards each have an even share of it."""
+        self._top, self._most_bytes = top, most_bytes // shards
         self.shown = top / "shown"
         self.shown.mkdir()
         self.shown.chmod(0o311)  # not even for the owner, who sandboxes may run as
         self._entries: dict[Pins, Entry] = {}  # the longest unused first
-        self._turns = Shares(_AT_ONCE)
+        self._turns = Shares(_AT_ONCE if shards == 1 else _AT_ONCE_IN_A_SHARD)
+        self._job_bytes = self._most_bytes // self._turns.most
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1)
 
     @contextlib.asynccontextmanager
@@ -83,7 +85,7 @@ class Cache:
         with contextlib.ExitStack() as turn:
             turn.callback(self._turns.give_back, held.tenant)
             try:
-                work = Work(Path(tempfile.mkdtemp(dir=self._top)), self._most_bytes // _AT_ONCE)
+                work = Work(Path(tempfile.mkdtemp(dir=self._top)), self._job_bytes)
                 running = self._threads.submit(job, work)
                 try:
                     yield await asyncio.wrap_future(running)

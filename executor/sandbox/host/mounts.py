@@ -16,7 +16,6 @@ from google.protobuf.text_encoding import CEscape
 from executor.guest.boot import linux
 from executor.guest.boot.linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 from executor.guest.protocol import places
-from executor.guest.protocol.keeping import SERVERS_PACKAGES
 from executor.sandbox.errors import HostError
 
 GUEST = "/.executor/_executor"
@@ -101,7 +100,7 @@ def of_the_host(python: str, prefixes: list[str], patterns: Iterable[str]) -> li
     mounts.append(Mount(str(Path(places.__file__).parents[1]), GUEST))
     if sys.prefix not in prefixes:  # variables are saved with the server's cloudpickle
         saver = metadata.distribution("cloudpickle").locate_file("cloudpickle")
-        mounts.append(Mount(str(saver), f"{SERVERS_PACKAGES}/cloudpickle"))
+        mounts.append(Mount(str(saver), f"{os.path.dirname(GUEST)}/cloudpickle"))
     return mounts
 
 

@@ -1,6 +1,7 @@
 """The command line: `pip install`, `list`, `freeze` and `show`."""
 
 import json
+import os
 import re
 import sys
 from importlib import metadata
@@ -49,16 +50,17 @@ def _list(options: str) -> None:
         print("Package Version", "------- -------", *map(" ".join, rows), sep="\n")
 
 
-def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Operands and options, with those of each requirements file."""
-    operands, options = [], []
+def _split(arguments: list[str], within: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
+    """Operands and options, with those of requirements files. `within` are those being read."""
+    operands, options = list[str](), list[str]()
     rest = iter(arguments)
     for argument in rest:
         if option := _REQUIREMENTS_FILE.fullmatch(argument):
-            with open(option[1] or next(rest, ""), encoding="utf-8-sig") as file:
-                lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in file]
-            operands += [line for line in lines if line and not line.startswith("-")]
-            options += [line.split()[0] for line in lines if line.startswith("-")]
+            folder = os.path.dirname(within[-1]) if within else ""
+            path = os.path.realpath(os.path.join(folder, option[1] or next(rest, "")))
+            if path not in within:
+                found = _split(_arguments_in(path), (*within, path))
+                operands, options = operands + found[0], options + found[1]
         elif argument.startswith("-"):
             options.append(argument)
             if argument in _OPTIONS_WITH_VALUE:
@@ -66,6 +68,14 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         else:
             operands.append(argument)
     return operands, options
+
+
+def _arguments_in(requirements: str) -> list[str]:
+    arguments = []
+    with open(requirements, encoding="utf-8-sig") as file:
+        for line in filter(None, (re.sub(r"(^|\s)#.*", "", each).strip() for each in file)):
+            arguments += line.split() if line.startswith("-") else [line]
+    return arguments
 
 
 if __name__ == "__main__":
