@@ -177,11 +177,14 @@ for count in range(6000):
 
 def test_the_proxy_has_no_privilege_and_comes_back(web):
     assert web.run(FETCH(web.urls[0])).ok
-    children = psutil.Process(web.server.process.pid).children()
-    (proxy,) = (each for each in children if "egress" in str(each.cmdline()))
-    assert proxy.uids().effective != 0
-    proxy.kill()
-    wait_until(lambda: not proxy.is_running())
+    proxies = []  # one for each shard that has needed it
+    for process in web.server.descendants():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            proxies += [process] * (egress.__package__ in process.cmdline())
+    assert proxies and all(proxy.uids().effective != 0 for proxy in proxies)
+    for proxy in proxies:
+        proxy.kill()
+    wait_until(lambda: not any(proxy.is_running() for proxy in proxies))
     assert web.run(FETCH(web.urls[0])).ok
 
 

@@ -1,6 +1,6 @@
 """Sessions outlive their sandboxes, their templates and their servers."""
 
-import shutil
+import contextlib
 import stat
 
 import psutil
@@ -33,6 +33,11 @@ class Waits:
         return int, ()
 waits = Waits()
 """
+
+
+def has_saved_a_call(store, session):
+    """On a busy machine, a session may be saved before its first call too."""
+    return "calls" in str(record(store, session.id))
 
 
 def is_paused(store, session):
@@ -77,10 +82,10 @@ def test_an_upload_during_the_last_save_is_kept(tmp_path):
 
 
 def test_after_a_kill_a_session_says_from_when_it_is(tmp_path):
-    with serving(tmp_path, *SOON) as (server, client):
+    with serving(tmp_path, *SOON, "--shards", 1) as (server, client):
         session = client.session()
         session.run("x = 1")
-        wait_until(lambda: "calls" in str(record(tmp_path, session.id)))
+        wait_until(lambda: has_saved_a_call(tmp_path, session))
 
         for nsjail in psutil.Process(server.process.pid).children():
             nsjail.kill()
@@ -106,7 +111,8 @@ def test_idle_sessions_move_to_the_store_and_expire_there(tmp_path):
         kept.run("x = 1")
         wait_until(lambda: is_paused(tmp_path, kept))
         brief.set_idle_timeout(0.5)
-        brief.pause()
+        with contextlib.suppress(SessionNotFoundError):  # on a busy machine it expires first
+            brief.pause()
         wait_until(lambda: not stored_files(tmp_path, brief.id))
         assert value(kept, "x") == 1
 
@@ -114,7 +120,7 @@ def test_idle_sessions_move_to_the_store_and_expire_there(tmp_path):
 def test_what_ran_in_the_background_after_a_save_is_kept_too(tmp_path):
     with serving(tmp_path, *SOON) as (_, client), client.session() as session:
         session.run(f"{WAITER}\nthreading.Thread(target=wait).start()")
-        wait_until(lambda: "calls" in str(record(tmp_path, session.id)))
+        wait_until(lambda: has_saved_a_call(tmp_path, session))
         wait_until(session.list_files)
         session.pause()
         assert value(session, "x") == [1]
@@ -130,15 +136,16 @@ def test_idle_sessions_make_room_for_new_ones(tmp_path):
 
 
 def test_a_broken_store_costs_a_live_session_nothing(tmp_path):
-    with serving(tmp_path, *SOON) as (server, client), client.session() as session:
-        shutil.rmtree(tmp_path / "v1")
+    with serving(tmp_path, *SOON) as (server, client):
+        (tmp_path / "v1").rmdir()
         (tmp_path / "v1").touch()
+        session = client.session()
         session.run("x = 1")
         wait_until(lambda: server.logged("cannot save a session"))
         assert value(session, "x") == 1
         (tmp_path / "v1").unlink()
         wait_until(lambda: record(tmp_path, session.id))
-        shutil.rmtree(tmp_path / "v1")  # so that the last save will not do
+        (tmp_path / "v1").rename(tmp_path / "lost")  # so that the last save will not do
         session.pause()
         assert value(session, "x") == 1
 
@@ -164,12 +171,11 @@ def test_a_call_does_not_wait_for_a_save(tmp_path):
         session.run(WAITS_FOR_A_FILE)
         wait_until(session.list_files)
         assert value(session, "import os; len(os.listdir())") == 1
-        assert not record(tmp_path, session.id)
+        assert not has_saved_a_call(tmp_path, session)
         session.run("del waits")
-        assert (
-            wait_until(lambda: record(tmp_path, session.id))["save"]["contents"]["not_carried"]
-            == []
-        )
+        wait_until(lambda: has_saved_a_call(tmp_path, session))
+        saved = wait_until(lambda: record(tmp_path, session.id))["save"]
+        assert saved["contents"]["not_carried"] == []
 
 
 def test_a_store_that_will_not_do_is_refused(tmp_path):

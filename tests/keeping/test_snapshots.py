@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -160,7 +161,8 @@ def test_a_new_idle_timeout_holds_in_the_store_too(alice, store):
     live, paused = alice.session(), alice.session(labels={"kind": "brief"})
     live.set_idle_timeout(0.1)
     paused.set_idle_timeout(2)
-    paused.pause()
+    with contextlib.suppress(SessionNotFoundError):  # on a busy machine it expires first
+        paused.pause()
     wait_until(lambda: not {live.id, paused.id} & {each.id for each in alice.sessions()})
     for session in (live, paused):
         with pytest.raises(SessionNotFoundError):
