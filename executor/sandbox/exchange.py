@@ -1,7 +1,7 @@
 """One conversation with a worker."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from executor.guest.protocol.frames import FrameError, Message
@@ -10,6 +10,7 @@ from executor.guest.protocol.messages import Saved
 if TYPE_CHECKING:
     from .interpreter import Interpreter
 
+_BATCH_BYTES = 16 << 10
 Answer = TypeVar("Answer", bound=Message)
 # Raises ValueError for a message that makes no sense.
 OnMessage = Callable[[Message], None]
@@ -48,8 +49,17 @@ class Exchange(Generic[Answer]):
 
     async def send(self, order: Message) -> None:
         """Waits until the worker has taken it, or has ended."""
-        self._interpreter.tell(order)
-        await self._interpreter.drained()
+        await self.send_all([order])
+
+    async def send_all(self, orders: Iterable[Message]) -> None:
+        """Small ones leave together, since each write wakes the worker."""
+        batch = bytearray()
+        for order in orders:
+            batch += self._interpreter.frame(order)
+            if len(batch) >= _BATCH_BYTES:
+                await self._interpreter.write(batch)
+                batch = bytearray()
+        await self._interpreter.write(batch)
 
     async def answer(self) -> Answer | None:
         """None if the worker has ended without one."""

@@ -117,16 +117,20 @@ class Interpreter:
 
     def tell(self, order: Message) -> None:
         """Sends an order without waiting. Telling a dead worker does nothing."""
-        self._writer.write(frames.encode(self._last_id, order))
+        self._writer.write(self.frame(order))
 
-    async def drained(self) -> None:
-        """Until the worker has taken all orders, or has ended."""
+    def frame(self, order: Message) -> bytes:
+        return frames.encode(self._last_id, order)
+
+    async def write(self, framed: bytearray) -> None:
+        """Waits until the worker has taken it all, or has ended."""
+        self._writer.write(framed)
         await self._writer.drained.wait()
 
     def tell_with(self, order: Message, descriptors: Sequence[int]) -> None:
         """A small order with descriptors, for an idle worker that expects them."""
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._channel, [frames.encode(self._last_id, order)], descriptors)
+            socket.send_fds(self._channel, [self.frame(order)], descriptors)
 
     def copy_socket(self, name: str) -> socket.socket:
         """Of "door" or "proxy": TCP sockets in this worker's network, for the server's use."""

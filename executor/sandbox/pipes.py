@@ -65,7 +65,7 @@ class Writer:
         self.drained = asyncio.Event()
         self.drained.set()
 
-    def write(self, frame: bytes) -> None:
+    def write(self, frame: bytes | bytearray) -> None:
         if self._backlog:
             self._backlog += frame
         elif (sent := self._send(frame)) < len(frame):

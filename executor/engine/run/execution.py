@@ -87,8 +87,7 @@ class Execution:
         try:
             with exchange:
                 self._plan_check()
-                for order in orders:
-                    await exchange.send(order)
+                await exchange.send_all(orders)
                 self._answer = answer = await exchange.answer()
         finally:
             self.state = State.OVER

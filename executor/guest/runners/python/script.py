@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib.machinery
 import operator
 import signal
@@ -24,9 +25,9 @@ _set_handler = ctypes.CDLL(None).signal
 
 
 def run(_: str) -> int:
-    loaded = load()
     _set_handler(int(signal.SIGURG), _last_flush())
-    return execute(*loaded)
+    gc.freeze()  # so that it is not among the objects to finalize
+    return execute(*load())
 
 
 def load() -> tuple[types.CodeType, dict[str, Any]]:
@@ -46,8 +47,8 @@ def load() -> tuple[types.CodeType, dict[str, Any]]:
         sys.path[0] = places.WORKSPACE
     # The request held text, so a coding line must not have it decoded a second time.
     with open(_PATH, "rb") as file:
-        program = compile(file.read().decode("utf-8-sig"), _PATH, "exec", dont_inherit=True)
-    return program, vars(main)
+        source = file.read().decode().removeprefix("\ufeff")  # "utf-8-sig" would cost an import
+    return compile(source, _PATH, "exec", dont_inherit=True), vars(main)
 
 
 def execute(program: types.CodeType, namespace: dict[str, Any]) -> int:
