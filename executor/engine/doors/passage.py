@@ -13,7 +13,7 @@ from executor.engine.run.place import Lease
 from executor.guest.protocol import doors, frames
 from executor.guest.protocol.doors import Install, Installed, Invoke, Raised, UseLayers
 from executor.guest.protocol.frames import Message
-from executor.sandbox.accepting import Acceptor
+from executor.sandbox.egress.accepting import Acceptor
 from executor.sandbox.egress.egress import Egress
 from executor.sandbox.egress.hosts import Host
 from executor.sandbox.sandbox import Sandbox

@@ -17,8 +17,8 @@ from typing import Any
 
 from executor.guest.boot import linux
 
-from ..accepting import Acceptor
 from . import hosts
+from .accepting import Acceptor
 from .egress import PACKET_BYTES
 from .relay import Grant, Relay
 
