@@ -24,7 +24,7 @@ _NO_OTHER_MOUNT, _NO_LINKS, _BENEATH = 0x01, 0x04, 0x08
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     path: str
     size: int
     inode: int
@@ -89,7 +89,7 @@ class Workspace:
             raise OSError(errno.EINVAL, "not a regular file")
         return open(descriptor, "rb", buffering=0)
 
-    def walk(self) -> Iterator[Entry | None]:
+    def walk(self) -> Iterator[FileInfo | None]:
         """Yields each regular file, and None for what has no path that a response could hold."""
         folders, steps = [""], iter(range(_MOST_STEPS))
         while folders:
@@ -118,7 +118,7 @@ class Workspace:
 
 def _scan(
     descriptor: int, folder: str, folders: list[str], steps: Iterator[int]
-) -> Iterator[Entry | None]:
+) -> Iterator[FileInfo | None]:
     with os.scandir(descriptor) as items:
         for item in items:
             if next(steps, None) is None:
@@ -138,11 +138,11 @@ def _scan(
             elif stat.S_ISDIR(info.st_mode):
                 folders.append(f"{path}/")
             elif stat.S_ISREG(info.st_mode) and not path.startswith(places.PARTIAL_PREFIX):
-                yield entry_of(path, info)
+                yield info_of(path, info)
 
 
-def entry_of(path: str, info: os.stat_result) -> Entry:
-    return Entry(
+def info_of(path: str, info: os.stat_result) -> FileInfo:
+    return FileInfo(
         path,
         info.st_size,
         info.st_ino,

@@ -45,7 +45,7 @@ async def build(
         yield Doors(egress, packages, settings.max_timeout), environment
 
 
-def _listed(texts: list[str]) -> list[hosts.Host]:
+def _listed(texts: list[str]) -> list[hosts.Destination]:
     if len(texts) > _MOST_HOSTS:
         raise HostError(f"--allow-host can be given at most {_MOST_HOSTS} times.")
     listed = []

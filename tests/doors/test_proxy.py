@@ -9,10 +9,10 @@ import types
 
 import h11
 import pytest
+from executor.sandbox.accepting import Acceptor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor.sandbox.accepting import Acceptor
 from executor.sandbox.egress import hosts
 from executor.sandbox.egress.relay import Grant, Relay
 
@@ -175,7 +175,7 @@ def test_a_wildcard_stands_for_whole_labels_at_the_webs_ports(suffix, name, port
 
 
 rules = st.builds(
-    hosts.Host,
+    hosts.Destination,
     st.sampled_from(["a", "b", "*.b", "a.b", "*.a.b", "b.a.b", "*.a"]),
     st.sampled_from([None, 80, 443, 8080]),
 )
@@ -184,7 +184,7 @@ rules = st.builds(
 @seeded
 @given(st.lists(rules, max_size=4), rules, st.sampled_from(["a", "a.b", "b.a.b", "a.a.a.b"]))
 def test_asking_never_widens_the_list(listed, asked, name):
-    for host in (hosts.Host(name, port) for port in (80, 443, 8080)):
+    for host in (hosts.Destination(name, port) for port in (80, 443, 8080)):
         if hosts.allows(hosts.narrow(listed, asked), host):
             assert hosts.allows(listed, host) and asked.matches(host)
 

@@ -48,7 +48,7 @@ class Work:
 
 
 @dataclass(eq=False)
-class Entry:
+class Cached:
     """One package, or several laid over each other by hard links."""
 
     pins: Pins
@@ -63,7 +63,7 @@ class Held:
     """What one sandbox or request keeps in the cache."""
 
     tenant: str  # empty where there are none
-    entries: set[Entry] = field(default_factory=set)
+    entries: set[Cached] = field(default_factory=set)
 
 
 class Cache:
@@ -73,7 +73,7 @@ class Cache:
         self.shown = top / "shown"
         self.shown.mkdir()
         self.shown.chmod(0o311)  # not even for the owner, who sandboxes may run as
-        self._entries: dict[Pins, Entry] = {}  # the longest unused first
+        self._entries: dict[Pins, Cached] = {}  # the longest unused first
         self._turns = Shares(_AT_ONCE if shards == 1 else _AT_ONCE_IN_A_SHARD)
         self._job_bytes = self._most_bytes // self._turns.most
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + 1)
@@ -97,9 +97,9 @@ class Cache:
             except OSError as error:
                 raise failure(f"the server cannot write its cache: {error.strerror}") from None
 
-    async def hold(self, pins: Pins, fill: Callable[[Work], Path], held: Held) -> Entry:
+    async def hold(self, pins: Pins, fill: Callable[[Work], Path], held: Held) -> Cached:
         """It stays until `held` is released. `fill` makes its folder, if it is not there."""
-        entry = self._entries.pop(pins, None) or Entry(pins, self.shown / secrets.token_hex(16))
+        entry = self._entries.pop(pins, None) or Cached(pins, self.shown / secrets.token_hex(16))
         self._entries[pins] = entry
         is_new = entry not in held.entries
         entry.holders.add(held)
@@ -121,7 +121,7 @@ class Cache:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _let_go(self, entry: Entry, held: Held) -> None:
+    def _let_go(self, entry: Cached, held: Held) -> None:
         held.entries.discard(entry)
         entry.holders.discard(held)
         if entry.size is None and not entry.holders:
@@ -134,7 +134,7 @@ class Cache:
             if any(held.tenant == tenant for held in entry.holders)
         )
 
-    async def _fill(self, entry: Entry, fill: Callable[[Work], Path], held: Held) -> None:
+    async def _fill(self, entry: Cached, fill: Callable[[Work], Path], held: Held) -> None:
         def make(work: Work) -> tuple[Path, int]:
             made = fill(work)
             size = _size(made, linked=len(entry.pins) == 1)
@@ -161,7 +161,7 @@ class Cache:
             if entry.pins & gone and not entry.holders:  # its links would keep the files on disk
                 self._evict(entry)
 
-    def _evict(self, entry: Entry) -> int:
+    def _evict(self, entry: Cached) -> int:
         del self._entries[entry.pins]
         self._remove(entry.folder)
         return entry.size or 0

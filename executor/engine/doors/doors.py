@@ -13,7 +13,7 @@ from executor.engine.sessions.session import Session
 from executor.engine.sessions.sessions import Sessions
 from executor.engine.sharing.shares import Shares
 from executor.sandbox.egress import egress, hosts
-from executor.sandbox.egress.hosts import Host
+from executor.sandbox.egress.hosts import Destination
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
@@ -134,7 +134,7 @@ class Doors:
             raise Refusal(Reason.FORBIDDEN, passage.NO_INDEX)
         return self._packages.check(texts)
 
-    def _check_hosts(self, texts: Sequence[str]) -> list[Host]:
+    def _check_hosts(self, texts: Sequence[str]) -> list[Destination]:
         if len(texts) > _MOST_HOSTS:
             raise bad_request("hosts", f"holds {len(texts)}, and the most is {_MOST_HOSTS}")
         listed, allowed = self._egress.listed, []
@@ -156,7 +156,7 @@ class Doors:
         return _bounded(allowed)
 
 
-def _bounded(allowed: list[Host]) -> list[Host]:
+def _bounded(allowed: list[Destination]) -> list[Destination]:
     """Each once, and few enough for one order to the proxy."""
     allowed = list(dict.fromkeys(allowed))
     if allowed and len(json.dumps(allowed)) > egress.MOST_HOSTS_BYTES:

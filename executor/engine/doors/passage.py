@@ -15,7 +15,7 @@ from executor.guest.protocol.doors import Install, Installed, Invoke, Raised, Us
 from executor.guest.protocol.frames import Message
 from executor.sandbox.egress.accepting import Acceptor
 from executor.sandbox.egress.egress import Egress
-from executor.sandbox.egress.hosts import Host
+from executor.sandbox.egress.hosts import Destination
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
@@ -46,7 +46,7 @@ class Passage:
         wanted: list[str],
         session: pb.Session | None,
         egress: Egress,
-        hosts: list[Host],
+        hosts: list[Destination],
         tenant: str,
         questions: Room,
         answers: Room,

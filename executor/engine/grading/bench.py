@@ -20,7 +20,7 @@ from executor.sandbox.interpreter import STDOUT
 from executor.sandbox.sandbox import Sandbox
 from executor.v1 import executor_pb2 as pb
 
-from .plan import Entry
+from .plan import Runnable
 
 EXCERPT_BYTES = 2 << 10
 # A larger stdin is written ahead, so that the case is not charged for the time.
@@ -51,7 +51,7 @@ class Ran:
 
 class Bench:
     def __init__(
-        self, scheduler: Scheduler, tenant: str, entry: Entry, tests: str | None = None
+        self, scheduler: Scheduler, tenant: str, entry: Runnable, tests: str | None = None
     ) -> None:
         """Given `tests`, it runs tests and not the program. That text only picks a template."""
         self._scheduler, self._tenant, self._entry, self._tests = scheduler, tenant, entry, tests

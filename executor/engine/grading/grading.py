@@ -16,7 +16,7 @@ from executor.v1 import executor_pb2 as pb
 
 from .bench import Bench
 from .judge import CompileError, Judge
-from .plan import Entry, Plan
+from .plan import Plan, Runnable
 
 # A turn takes cases for this long, and then goes to whoever is next.
 _TURN_SECONDS = 0.2
@@ -139,7 +139,7 @@ class Grading:
         self._plan = dataclasses.replace(plan, solution=solution)
         self.news.set()
 
-    async def _compile(self, entry: Entry) -> tuple[Entry, pb.Compilation | None]:
+    async def _compile(self, entry: Runnable) -> tuple[Runnable, pb.Compilation | None]:
         if not entry.program.language.compile:
             return entry, None
         async with self._ticket.turn():

@@ -17,7 +17,7 @@ CHECKER_FILES = ("input", "answer", "feedback/")
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Runnable:
     """A program with what it needs in its sandbox: the one that is graded, or its checker."""
 
     program: Program
@@ -36,8 +36,8 @@ class Entry:
 @dataclasses.dataclass(frozen=True)
 class Plan:
     request: pb.GradeRequest
-    solution: Entry
-    checker: Entry | None
+    solution: Runnable
+    checker: Runnable | None
 
 
 def check(request: pb.GradeRequest, policy: limits.LimitPolicy, toolchains: Toolchains) -> Plan:
@@ -47,7 +47,7 @@ def check(request: pb.GradeRequest, policy: limits.LimitPolicy, toolchains: Tool
     # A checker runs under these too.
     compiling = toolchains.compile_limits(request.compile_limits)
 
-    def entry(given: pb.GradeRequest | pb.Checker, prefix: str, under: pb.Limits) -> Entry:
+    def entry(given: pb.GradeRequest | pb.Checker, prefix: str, under: pb.Limits) -> Runnable:
         job.check_code(f"{prefix}code", given.code)
         language = toolchains.find(given.language, f"{prefix}language")
         files = job.check_files(given.files, f"{prefix}files")
@@ -57,7 +57,7 @@ def check(request: pb.GradeRequest, policy: limits.LimitPolicy, toolchains: Tool
                 raise bad_request(f"{prefix}files", f"holds {name}, which is a name in use")
         env = limits.thread_variables(under) | job.check_env({} if prefix else request.env)
         program = Program(language, given.code, compiling)
-        return Entry(program, list(files.values()), env, under, CHECKER_FILES * bool(prefix))
+        return Runnable(program, list(files.values()), env, under, CHECKER_FILES * bool(prefix))
 
     solution = entry(request, "", allowed)
     checker = entry(request.checker, "checker.", compiling) if request.HasField("checker") else None

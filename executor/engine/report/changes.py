@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 from executor.sandbox import processes
 from executor.sandbox.sandbox import Sandbox
-from executor.sandbox.workspace import Entry, Workspace, entry_of
+from executor.sandbox.workspace import FileInfo, Workspace, info_of
 
 _T = TypeVar("_T")
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files and ticks every few milliseconds
@@ -28,7 +28,7 @@ class Changes:
     def __init__(self, sandbox: Sandbox, *, lasting: bool = False) -> None:
         self._sandbox, self._lasting = sandbox, lasting
         self.workspace = sandbox.workspace
-        # By `Entry.version`, so that what the server holds does not grow with the length of names.
+        # By `FileInfo.version`, so that what the server holds does not grow with the length of names.
         self._known: dict[int, _Known] = {}
         self._mapped: set[int] = set()  # inodes
         self._newest_ns = self._budget = 0
@@ -38,10 +38,10 @@ class Changes:
         self._budget = self._sandbox.allowance.disk_bytes
         for path in filter(None, paths):
             with contextlib.suppress(OSError), self.workspace.open(path) as file:
-                entry = entry_of(path, os.fstat(file.fileno()))
+                entry = info_of(path, os.fstat(file.fileno()))
                 self._known[entry.version] = _Known(entry.accessed_ns, self._checksum(entry))
 
-    def collect(self) -> tuple[list[Entry], bool]:
+    def collect(self) -> tuple[list[FileInfo], bool]:
         """What has changed since the last time, by path, and whether some could not be named."""
         known, self._known = self._known, {}
         try:
@@ -50,7 +50,7 @@ class Changes:
             self._known = known
             return [], True
 
-    def _compare(self, known: dict[int, _Known]) -> tuple[list[Entry], bool]:
+    def _compare(self, known: dict[int, _Known]) -> tuple[list[FileInfo], bool]:
         self._budget = self._sandbox.allowance.disk_bytes
         changed, touched, unnamed, now = [], set(), False, time.time_ns()
         for entry in self.workspace.walk():
@@ -71,7 +71,7 @@ class Changes:
         self._mapped = touched & self._find_mapped() if touched and self._lasting else set()
         return sorted(changed), unnamed
 
-    def is_mapped(self, entry: Entry) -> bool:
+    def is_mapped(self, entry: FileInfo) -> bool:
         return entry.inode in self._mapped
 
     async def let_clock_tick(self) -> None:
@@ -85,7 +85,7 @@ class Changes:
             return set()
         return processes.mapped_inodes(interpreter.pids + processes.descendants(interpreter.pids))
 
-    def _checksum(self, entry: Entry) -> int | None:
+    def _checksum(self, entry: FileInfo) -> int | None:
         # Sparse files and links can add up to far more than the sandbox holds.
         if entry.size <= self._budget:
             self._budget -= entry.size

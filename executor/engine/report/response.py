@@ -10,7 +10,7 @@ import posixpath
 
 from executor.engine.run.job import Job
 from executor.guest.protocol.text import clip
-from executor.sandbox.workspace import Entry, Workspace
+from executor.sandbox.workspace import FileInfo, Workspace
 from executor.v1 import executor_pb2 as pb
 
 from . import summary
@@ -44,7 +44,7 @@ def fill(
     response: pb.ExecuteResponse,
     job: Job,
     outcome: Outcome,
-    changed: list[Entry],
+    changed: list[FileInfo],
     workspace: Workspace,
 ) -> None:
     """`response` has its status, times and usage already."""
@@ -99,7 +99,7 @@ def _add_error(response: pb.ExecuteResponse, outcome: Outcome, room: int) -> int
     return error.ByteSize()
 
 
-def _add_names(response: pb.ExecuteResponse, changed: list[Entry], room: int) -> int:
+def _add_names(response: pb.ExecuteResponse, changed: list[FileInfo], room: int) -> int:
     used = 0
     for entry in changed:
         file = describe(entry.path, entry.size, entry.executable)

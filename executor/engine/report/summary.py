@@ -9,7 +9,7 @@ from executor.engine.refusal import size_text
 from executor.engine.run.job import Job
 from executor.guest.protocol.places import MOST_INODES
 from executor.guest.protocol.text import clip
-from executor.sandbox.workspace import Entry
+from executor.sandbox.workspace import FileInfo
 from executor.v1 import executor_pb2 as pb
 
 from . import shown, terminal, tracebacks
@@ -31,7 +31,7 @@ _STATE_LOST = (
 
 
 def write(
-    response: pb.ExecuteResponse, job: Job, outcome: Outcome, changed: list[Entry], limit: int
+    response: pb.ExecuteResponse, job: Job, outcome: Outcome, changed: list[FileInfo], limit: int
 ) -> str:
     """Each part keeps both of its ends, so a flood of output hides no error."""
     streams = outcome.stdout.as_seen(), outcome.stderr.as_seen()
@@ -119,7 +119,7 @@ def _result(outcome: Outcome) -> bytes:
     return terminal.plain(clip(result, MOST_BYTES))
 
 
-def _files(response: pb.ExecuteResponse, outcome: Outcome, changed: list[Entry]) -> list[str]:
+def _files(response: pb.ExecuteResponse, outcome: Outcome, changed: list[FileInfo]) -> list[str]:
     returned = {file.path for file in response.files if file.HasField("content")}
     fate = "It can still be downloaded." if outcome.in_session else "It is lost."
     notes = [
@@ -134,7 +134,7 @@ def _files(response: pb.ExecuteResponse, outcome: Outcome, changed: list[Entry])
     return notes
 
 
-def _least_hidden_first(entry: Entry) -> tuple[bool, int]:
+def _least_hidden_first(entry: FileInfo) -> tuple[bool, int]:
     """What a tool leaves in .git or a deep folder must not crowd out the report beside it."""
     return "/." in f"/{entry.path}", entry.path.count("/")
 

@@ -22,7 +22,7 @@ from executor.guest.protocol.messages import Claim, Commit, Saved
 from executor.sandbox.errors import SandboxError
 from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.sandbox import Sandbox
-from executor.sandbox.workspace import Workspace, entry_of
+from executor.sandbox.workspace import Workspace, info_of
 from executor.v1 import executor_pb2 as pb
 
 from .session import Session
@@ -71,7 +71,7 @@ async def download(session: Session, asked: str) -> AsyncGenerator[pb.DownloadFi
     async with session.use() as live:
         with _open(live.sandbox.workspace, path) as file:
             # As long as it is now, so that a file that keeps growing has an end.
-            before = entry_of(path, os.fstat(file.fileno()))
+            before = info_of(path, os.fstat(file.fileno()))
             if (left := before.size) > session.limits.disk_bytes:
                 problem = f"{quoted(path)} is a sparse file larger than the workspace"
                 raise bad_request("path", problem)
@@ -81,7 +81,7 @@ async def download(session: Session, asked: str) -> AsyncGenerator[pb.DownloadFi
             while left and (chunk := file.read(min(left, _DOWNLOAD_CHUNK_BYTES))):
                 left, sent = left - len(chunk), zlib.crc32(chunk, sent)
                 yield pb.DownloadFileResponse(chunk=chunk)
-            untouched = entry_of(path, os.fstat(file.fileno())) == before
+            untouched = info_of(path, os.fstat(file.fileno())) == before
             if untouched and not live.changes.is_mapped(before):
                 return
             if left or sent != await asyncio.to_thread(checksum, file, before.size):

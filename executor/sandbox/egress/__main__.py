@@ -58,7 +58,7 @@ class Proxy:
         if not descriptors:
             return ["No host can be reached: the proxy has too many connections."]
         allowed, listed = (
-            [hosts.Host(*each) for each in order[key]] for key in ("hosts", "listed")
+            [hosts.Destination(*each) for each in order[key]] for key in ("hosts", "listed")
         )
         log = functools.partial(self._log, order["labels"])
         grant = Grant(allowed, listed, order["bytes"], log)

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable
 from executor.guest.protocol import doors
 from executor.sandbox.host.mounts import GUEST
 
-from .hosts import Host
+from .hosts import Destination
 
 PACKET_BYTES = 1 << 17
 # As JSON. An order has two lists, a caller's and the operator's, and must fit into a packet.
@@ -25,7 +25,7 @@ _LOST = "The proxy failed during this call, so hosts could not be reached. Try a
 _log = logging.getLogger(__name__)
 
 
-def variables(allowed: list[Host]) -> dict[str, str]:
+def variables(allowed: list[Destination]) -> dict[str, str]:
     """The variables that point programs at the proxy. Isolation does not depend on them."""
     url = f"http://{doors.ADDRESS}:{doors.PROXY_PORT}"
     own = [name for name in _OWN_NAMES if all(name != host.name for host in allowed)]
@@ -35,7 +35,7 @@ def variables(allowed: list[Host]) -> dict[str, str]:
 
 
 class Egress:
-    def __init__(self, listed: list[Host], most_bytes: int) -> None:
+    def __init__(self, listed: list[Destination], most_bytes: int) -> None:
         self.listed, self._most_bytes = listed, most_bytes
         self._ids = itertools.count()
         self._process: _Process | None = None
@@ -44,7 +44,7 @@ class Egress:
     async def open(
         self,
         listener: int,
-        allowed: list[Host],
+        allowed: list[Destination],
         labels: dict[str, str],
         on_notes: Callable[[list[str]], None],
     ) -> AsyncIterator[None]:

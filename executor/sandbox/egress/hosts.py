@@ -21,7 +21,7 @@ _NOT_PUBLIC = [
 ]
 
 
-class Host(NamedTuple):
+class Destination(NamedTuple):
     """A name, `*.name` or an address, in its one spelling. No port means 80 and 443."""
 
     name: str
@@ -39,38 +39,38 @@ class Host(NamedTuple):
     def ports(self) -> tuple[int, ...]:
         return WEB_PORTS if self.port is None else (self.port,)
 
-    def matches(self, other: "Host") -> bool:
+    def matches(self, other: "Destination") -> bool:
         """`*.name` stands for all that lies beneath the name, and not for the name itself."""
         if self.name.startswith("*."):
             return other.name.endswith(self.name[1:])
         return self.name == other.name
 
 
-def parse(text: str, *, wildcard: bool = False) -> Host:
+def parse(text: str, *, wildcard: bool = False) -> Destination:
     """Raises ValueError for all but HOST and HOST:PORT."""
     match = _AUTHORITY.fullmatch(text.lower()) if text.isascii() and len(text) < 262 else None
     if match and 0 < int(match[3] or 1) < 1 << 16:
         port = int(match[3]) if match[3] else None
         if match[2] and _NAME.fullmatch(match[2].removeprefix("*.") if wildcard else match[2]):
-            return Host(match[2], port)
+            return Destination(match[2], port)
         try:
             kind = ipaddress.IPv6Address if match[1] else ipaddress.IPv4Address
-            return Host(str(kind(match[1] or match[2])), port)
+            return Destination(str(kind(match[1] or match[2])), port)
         except ValueError:
             pass
     raise ValueError("is not a name, *.name or an IP address, in ASCII, with an optional :PORT")
 
 
-def allows(listed: Iterable[Host], host: Host) -> bool:
+def allows(listed: Iterable[Destination], host: Destination) -> bool:
     ports = {port for each in listed if each.matches(host) for port in each.ports}
     return ports.issuperset(host.ports)
 
 
-def narrow(listed: list[Host], asked: Host) -> list[Host]:
+def narrow(listed: list[Destination], asked: Destination) -> list[Destination]:
     """What a caller gets who asks for this: with no port, each port at which it is listed."""
     if asked.port is not None:
         return [asked] if allows(listed, asked) else []
-    return [Host(asked.name, each.port) for each in listed if each.matches(asked)]
+    return [Destination(asked.name, each.port) for each in listed if each.matches(asked)]
 
 
 def is_public(text: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import h11
 
 from . import hosts, tls
-from .hosts import Host
+from .hosts import Destination
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -34,8 +34,8 @@ async def _resolve(name: str, port: int) -> list[str]:
 class Grant:
     """The hosts that one execution may reach, and the bytes that it may still move."""
 
-    hosts: list[Host]
-    listed: list[Host]  # by the operator
+    hosts: list[Destination]
+    listed: list[Destination]  # by the operator
     bytes_left: int
     log: Callable[[dict[str, object]], None]
     resolve: Callable[[str, int], Awaitable[list[str]]] = _resolve
@@ -89,7 +89,7 @@ class _Side:
 class Relay:
     def __init__(self, grant: Grant, streams: Streams) -> None:
         self._grant, self._code = grant, _Side(streams, h11.SERVER, grant)
-        self._host: Host | None = None
+        self._host: Destination | None = None
         self._remote: _Side | None = None
         self._address = ""
         self._answered = False  # so that a refusal can no longer be said in HTTP
@@ -152,7 +152,7 @@ class Relay:
             request: h11.Request = await self._code.receive()
         return request
 
-    async def _open(self, host: Host) -> _Side:
+    async def _open(self, host: Destination) -> _Side:
         """Resolves the name once, and connects only to an address that it has checked."""
         grant, self._host, port = self._grant, host, host.ports[0]
         if not hosts.allows(grant.hosts, host):
@@ -167,7 +167,7 @@ class Relay:
         addresses = [
             address
             for address in (str(ipaddress.ip_address(each)) for each in found)
-            if hosts.is_public(address) or hosts.allows(grant.listed, Host(address, port))
+            if hosts.is_public(address) or hosts.allows(grant.listed, Destination(address, port))
         ]
         if not addresses:
             self._address = found[0]
@@ -180,7 +180,7 @@ class Relay:
                 return self._remote
         raise _Refused(502, "not reached", f"{host} is allowed, but did not answer.")
 
-    async def _tunnel(self, first: bytes, host: Host, remote: _Side) -> None:
+    async def _tunnel(self, first: bytes, host: Destination, remote: _Side) -> None:
         self._answered, hello = True, tls.Hello()
         name = hello.feed(first)
         async with asyncio.timeout(_HEAD_SECONDS):
@@ -206,7 +206,9 @@ class Relay:
 
         await _both(upward, downward)
 
-    async def _forward(self, request: h11.Request, path: str, host: Host, remote: _Side) -> None:
+    async def _forward(
+        self, request: h11.Request, path: str, host: Destination, remote: _Side
+    ) -> None:
         """One request, written anew, so that nothing in or after it can name another site."""
         headers = [(b"Host", str(host).encode()), *_passed_on(request, but=b"host")]
         await remote.send(h11.Request(method=request.method, target=path, headers=headers))
