@@ -93,7 +93,8 @@ class Settings(BaseModel):
     package_cache: DirectoryPath | None = None
     """Where installed packages are kept while the server runs. Default: in the user's cache."""
     package_cache_size: Memory = ByteSize(10 << 30)
-    """The most that they take there. One package can take a quarter of it."""
+    """The most that they take there, divided evenly among shards. One package can take a quarter
+    of it, or half of a shard's share."""
     allow_host: list[str] = []
     """NAME[:PORT], *.NAME[:PORT] or ADDRESS[:PORT], for calls to ask for. May be repeated."""
     max_host_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(1 << 30)

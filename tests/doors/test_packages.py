@@ -89,6 +89,14 @@ def test_a_requirements_file_is_followed_to_its_end(shop):
     assert (result.stdout, result.exit_code) == ("7\n", 1) and "ERROR: " in result.stderr
 
 
+def test_an_installed_library_is_told_the_sandboxs_limits_too(shop):
+    shop.publish(
+        "fruit_db", {"duckdb.py": "def connect(database, read_only, config): return config"}
+    )
+    code = "import duckdb; duckdb.connect()['threads']"
+    assert shop.client.run(code, packages=["fruit-db"]).result == "1"
+
+
 def test_a_session_keeps_its_packages_and_can_change_a_version(shop):
     with shop.client.session(packages=["medlar<1"]) as session:
         assert session.run("import quince; quince.JAM", packages=["quince"]).result == "1"

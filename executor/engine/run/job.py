@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from executor.api.paths import as_typed
 from executor.api.reasons import Reason
 from executor.engine.refusal import Refusal, bad_request, quoted, size_text
-from executor.guest.protocol.messages import Run
+from executor.guest.protocol.messages import Run, encode_env
 from executor.guest.protocol.places import SCRIPT_NAME
 from executor.languages import BASH, PYTHON
 from executor.sandbox import workspace
@@ -52,7 +52,7 @@ class Job:
         return Run(
             self.runner,
             self.program.recipe(self.limits, self.program.language.run) if self.program else code,
-            "\0".join(f"{name}={value}" for name, value in self.env.items()),
+            encode_env(self.env),
             self.text_bytes,
             display_bytes=self.response_bytes,
             has_stdin=any(not each.file.path for each in self.inputs),

@@ -12,7 +12,7 @@ from executor.engine.limits import LimitPolicy
 from executor.engine.refusal import Refusal, bad_request, quoted
 from executor.engine.report.output import Output
 from executor.guest.protocol.grading import Recipe
-from executor.guest.protocol.messages import Run
+from executor.guest.protocol.messages import Run, encode_env
 from executor.languages import BASH, PYTHON, Language
 from executor.sandbox.host.installation import Environment
 from executor.v1 import executor_pb2 as pb
@@ -65,7 +65,7 @@ class Program:
 
 def order(runner: str, recipe: str, env: dict[str, str], *, is_last: bool) -> Run:
     """For the compiler or a case runner, neither of which shows anything or has stdin."""
-    variables = "\0".join(f"{name}={value}" for name, value in env.items())
+    variables = encode_env(env)
     return Run(runner, recipe, variables, 1 << 10, 0, has_stdin=False, is_last=is_last)
 
 

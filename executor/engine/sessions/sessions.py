@@ -19,6 +19,7 @@ from executor.engine.scheduler import Scheduler
 from executor.engine.service import Caller
 from executor.engine.store.records import Record
 from executor.engine.store.store import SESSIONS, Entry
+from executor.guest.protocol.messages import encode_env
 from executor.sandbox import templates
 from executor.v1 import executor_pb2 as pb
 
@@ -117,6 +118,8 @@ class Sessions:
         async with self.turn(session, caller):
             session.describe()
             await keeping.pause(session)
+        if session.ended and not session.moved:
+            raise no_session()
         return session
 
     async def update(self, request: pb.UpdateSessionRequest, tenant: str) -> Session:
@@ -215,7 +218,7 @@ class Sessions:
         )
         try:
             live = Lease(sandbox, Changes(sandbox, lasting=True), Background(sandbox))
-            live.env = "\0".join(f"{name}={value}" for name, value in session.env.items())
+            live.env = encode_env(session.env)
             yield saves.Filling(session, live, self.before_loading)
             if self._closed:
                 raise Refusal(Reason.NOT_SERVING, "the server is stopping")

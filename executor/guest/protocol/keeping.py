@@ -6,8 +6,6 @@ The bytes go through a pipe of their own, which the server hands over once the w
 from .frames import Message
 
 FILES, VARIABLES = "files", "variables"
-# Has the server's cloudpickle, if the code runs in another environment than the server.
-SERVERS_PACKAGES = "/.executor/packages"
 MOST_NAMES = 500
 TEXT_CHARACTERS = 200  # so that each message fits the frames that an idle worker may send
 

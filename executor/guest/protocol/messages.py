@@ -82,11 +82,15 @@ class Run(Message, kind=21):
 
     runner: str
     code: str
-    env: str  # NAME=value, with NULs between
+    env: str  # see `encode_env`
     text_bytes: int
     display_bytes: int
     has_stdin: bool
     is_last: bool
+
+
+def encode_env(variables: dict[str, str]) -> str:
+    return "\0".join([f"{name}={value}" for name, value in variables.items()])
 
 
 class Seen(Message, kind=22):

@@ -3,6 +3,7 @@
 WORKSPACE = "/workspace"
 WORKSPACE_ALIAS = "/mnt/data"
 HOME = "/home/sandbox"
+WRITABLE = (WORKSPACE, "/tmp", HOME, "/dev/shm")
 SCRIPT_NAME = "main.py"
 # Files on their way into the workspace have this in front until they are whole.
 PARTIAL_PREFIX = ".executor-partial-"

@@ -13,7 +13,7 @@ from typing import Any
 from ..protocol import places
 from ..runners.python import imports, plots
 
-_WRITABLE = (places.WORKSPACE, places.WORKSPACE_ALIAS, places.HOME, "/tmp")
+_WRITABLE = (*places.WRITABLE, places.WORKSPACE_ALIAS)
 # matplotlib's list of fonts, for programs that the code starts. By path.
 _font_lists: dict[Path, bytes] = {}
 

@@ -27,6 +27,7 @@ def _read_cached_bytecode(loader: SourceFileLoader, path: str) -> bytes:
 # First, so that every import gains by it.
 SourceFileLoader.get_data = _read_cached_bytecode  # type: ignore[assignment,method-assign]
 
+PACKAGE_CACHE = "/.executor/packages"
 LAYERS = "/home/sandbox/.local/packages/layers"
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 # By library, the module of `_sandbox` and the function there that adjusts it.
@@ -124,7 +125,7 @@ def _cpu_count() -> int:
     return int(os.environ.get("PYTHON_CPU_COUNT", "1"))
 
 
-_INSTALLED = (sys.prefix, sys.base_prefix)
+_INSTALLED = (sys.prefix, sys.base_prefix, f"{PACKAGE_CACHE}/", os.path.dirname(LAYERS))
 sys.meta_path.insert(0, _Watcher)
 for _name in _ADJUSTMENTS:
     when_imported(_name, _adjust)

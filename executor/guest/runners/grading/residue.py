@@ -14,7 +14,6 @@ import time
 
 from ...protocol import places
 
-_WRITABLE = (places.WORKSPACE, "/tmp", places.HOME, "/dev/shm")
 _PR_SET_CHILD_SUBREAPER = 36
 _SHM_INFO, _SEM_INFO = 14, 19
 _ANY_CHILD = 0x4000_0000  # __WALL: also one that would send no SIGCHLD
@@ -48,7 +47,7 @@ class Baseline:
 
     def __init__(self) -> None:
         disk = os.stat(places.WORKSPACE).st_dev
-        self._paths = [path for folder in _WRITABLE for path in _protect(folder, disk)]
+        self._paths = [path for folder in places.WRITABLE for path in _protect(folder, disk)]
         self._ipc = ctypes.create_string_buffer(128), ctypes.create_string_buffer(128)
         self._newest_ns = max(os.lstat(path).st_ctime_ns for path in self._paths)
         self._state = self._survey()

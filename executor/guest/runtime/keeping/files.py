@@ -16,7 +16,6 @@ from typing import Any, BinaryIO
 
 from ...protocol import places
 
-_ROOTS = (places.WORKSPACE, "/tmp", places.HOME, "/dev/shm")
 _PIECE = struct.Struct("<QI")  # its offset and length; the last has no length
 _PIECE_BYTES = 1 << 20
 _MOST_PATH_BYTES = 4000
@@ -25,7 +24,7 @@ _MOST_PATH_BYTES = 4000
 def pack(out: BinaryIO) -> None:
     """It walks by changing directory, so it needs a process of its own."""
     linked: dict[int, str] = {}  # the first path of each file that has several, by inode
-    for root in _ROOTS:
+    for root in places.WRITABLE:
         device = os.stat(root).st_dev
         # For each folder that has been entered: its name, what it is, and what is left of it.
         trail = [_enter(out, root, os.stat(root))]

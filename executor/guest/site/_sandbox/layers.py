@@ -9,7 +9,7 @@ import os
 import site
 import sys
 
-from sitecustomize import LAYERS  # type: ignore[import-not-found]
+from sitecustomize import LAYERS, PACKAGE_CACHE  # type: ignore[import-not-found]
 
 WHEELS = os.path.join(os.path.dirname(LAYERS), "wheels")
 _PROGRAMS = os.path.join(os.path.dirname(os.path.dirname(LAYERS)), "bin")
@@ -51,7 +51,7 @@ def try_to_record(shared: list[str]) -> None:
 
 def _is_layer(folder: str) -> bool:
     """Also one of the sandbox that a snapshot was taken in."""
-    return os.path.dirname(folder) in (WHEELS, "/.executor/packages")
+    return os.path.dirname(folder) in (WHEELS, PACKAGE_CACHE)
 
 
 def refresh() -> None:
