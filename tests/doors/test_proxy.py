@@ -9,11 +9,11 @@ import types
 
 import h11
 import pytest
-from executor.sandbox.accepting import Acceptor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from executor.sandbox.egress import hosts
+from executor.sandbox.egress.accepting import Acceptor
 from executor.sandbox.egress.relay import Grant, Relay
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

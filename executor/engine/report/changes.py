@@ -28,7 +28,7 @@ class Changes:
     def __init__(self, sandbox: Sandbox, *, lasting: bool = False) -> None:
         self._sandbox, self._lasting = sandbox, lasting
         self.workspace = sandbox.workspace
-        # By `FileInfo.version`, so that what the server holds does not grow with the length of names.
+        # By version, so that what the server holds does not grow with the length of names.
         self._known: dict[int, _Known] = {}
         self._mapped: set[int] = set()  # inodes
         self._newest_ns = self._budget = 0

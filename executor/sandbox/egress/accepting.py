@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from executor.guest.protocol.doors import ADDRESS
 
-from .tasks import spawn
+from ..tasks import spawn
 
 _BACKLOG = 1024
 _RETRY_SECONDS = 0.1
