@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -130,6 +131,20 @@ def test_a_dead_shard_is_replaced_and_costs_the_others_nothing(sharded, alice, s
     assert [line["cause"] for line in sharded.logged("replacing a shard")] == ["it has died"]
     prefixes = {each.name.split("-")[0] for tree in trees for each in tree.glob("sandboxes/*-*")}
     assert not own or len(prefixes) == SHARDS
+
+
+def test_a_dead_shards_idle_cgroups_go_while_others_take_every_core(sharded, alice, stack):
+    idle, *others = one_on_each(alice, stack, rollback=False)
+    shard, worker = process_of(sharded, idle)
+    idle.run("block = b'm' * (400 << 20)")
+    lists = [each for tree in cgroups_of(worker) for each in tree.glob("sandboxes/*/cgroup.procs")]
+    own = [each for each in lists if str(worker.pid) in each.read_text().split()]
+    for session in others:
+        stack.callback(session.stream("while True: pass").cancel)
+    wait_until(lambda: Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "100\n")  # idle
+    shard.kill()
+    wait_until(lambda: not any(map(Path.exists, own)) and not sharded.logged("left a cgroup"))
+    one_on_each(alice, stack)  # it is back for the next test
 
 
 def test_calls_go_around_a_shard_that_does_not_answer(sharded, alice, stack):

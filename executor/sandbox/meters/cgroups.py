@@ -53,7 +53,7 @@ class _Cgroup(abc.ABC):
         self._kept: dict[str, int] | None = None  # descriptors, by the name of the file
 
     def child(self, name: str) -> "_Cgroup":
-        child = type(self)({key: f"{folder}/{name}" for key, folder in self._folders.items()})
+        child = self._beneath(name)
         try:
             for folder in set(child._folders.values()):
                 os.mkdir(folder)
@@ -134,9 +134,16 @@ class _Cgroup(abc.ABC):
             _remove(folder)
 
     def remove_children(self, prefix: str) -> None:
-        for folder in set(self._folders.values()):
-            for child in Path(folder).glob(f"{prefix}*"):
-                _remove_or_leave(child)
+        """Those of a shard that has ended, whose processes may still be dying."""
+        children = [
+            child for at in set(self._folders.values()) for child in Path(at).glob(f"{prefix}*")
+        ]
+        for name in {child.name for child in children}:
+            with contextlib.suppress(OSError):  # dying takes CPU, of which an idle one has little
+                (dying := self._beneath(name))._limit_cpu(_PERIOD_US)
+                dying._write(*self.WEIGHT[:2])
+        for child in children:
+            _remove_or_leave(child, seconds=30)
 
     @abc.abstractmethod
     def cpu_ns(self) -> int: ...
@@ -146,6 +153,9 @@ class _Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def _limit_cpu(self, quota_us: int) -> None: ...
+
+    def _beneath(self, name: str) -> "_Cgroup":
+        return type(self)({key: f"{folder}/{name}" for key, folder in self._folders.items()})
 
     def _read(self, name: str) -> bytes:
         if self._kept is None:
@@ -330,24 +340,25 @@ def _write(path: str | Path, value: object) -> None:
         os.close(descriptor)
 
 
-def _remove(folder: str) -> None:
+def _remove(folder: str, seconds: float = 30) -> None:
     """A killed process takes a moment to leave its cgroup."""
-    for pause in (0.001, 0.01, 0.1, 0.5, 2, None):
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while True:
         try:
             return os.rmdir(folder)
         except FileNotFoundError:
             return None
         except OSError as error:
-            if error.errno != errno.EBUSY or pause is None:
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
                 raise
-            time.sleep(pause)
+        time.sleep(pause := min(pause * 2, 0.1))
 
 
-def _remove_or_leave(tree: Path) -> None:
+def _remove_or_leave(tree: Path, seconds: float = 2.5) -> None:
     """Another's process may be in it: `docker exec` puts its own beside the server."""
     for folder, _, _ in os.walk(tree, topdown=False):
         try:
-            _remove(folder)
+            _remove(folder, seconds)
         except OSError as error:
             _log.warning("left a cgroup", extra={"cgroup": folder, "cause": error.strerror})
             return
