@@ -22,7 +22,7 @@ class _Several(click.ParamType):  # type: ignore[type-arg]
 def options() -> list[click.Parameter]:
     made: list[click.Parameter] = []
     for name, field in Settings.model_fields.items():
-        flag, text = name.replace("_", "-"), field.description or ""
+        flag, text = name.replace("_", "-"), (field.description or "").replace("\n", " ")
         details: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation is bool:
             flag, details = f"{flag}/--no-{flag}", {"is_flag": True}
