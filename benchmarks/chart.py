@@ -6,13 +6,14 @@ from .timing import Row
 def draw(rows: list[Row], path: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     shown = [
         row for row in reversed(rows) if row.target and not row.at_most and row.unit != "CPU ms"
     ]
     names = [f"{row.work}, beside {row.beside}" for row in shown]
-    figure = Figure(figsize=(8.5, 0.32 * len(shown) + 1), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.3)  # a viewer's font may be wider
+    layout = ConstrainedLayoutEngine(w_pad=0.3)  # a viewer's font may be wider
+    figure = Figure(figsize=(8.5, 0.32 * len(shown) + 1), layout=layout)
     axes = figure.subplots()
     bars = axes.barh(names, [row.ratio - 1 for row in shown], left=1, color="#4c78a8")
     for bar, row in zip(bars, shown, strict=True):

@@ -8,19 +8,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from executor import Client, Session
+from executor import Client
 from tests.doors.outside import site, wheel
 from tests.support import Server, start_server
 
 from . import timing
 from .timing import Row
+from .workloads import run
 
 _CALLS = 200  # in one cell, whose own cost is then small
-
-
-def _run(runner: Client | Session, code: str, **options: object) -> None:
-    result = runner.run(code, **options)
-    assert result.ok, result.code_output
 
 
 def doors(server: Server, client: Client) -> Iterator[Row]:
@@ -35,14 +31,14 @@ def _functions(client: Client) -> Row:
 
     def cells() -> None:
         for _ in range(_CALLS):
-            _run(session, "x = 1")
+            run(session, "x = 1")
 
     # With no copy to fork after each, a cell is at its cheapest.
     with client.session(rollback=False) as session:
         code = f"for n in range({_CALLS}): double(n)"
-        samples = timing.in_turns(functools.partial(_run, session, code, tools=[double]), cells, 9)
-    each = ([sample / _CALLS for sample in side] for side in samples)
-    return timing.compare("a call to a function", "a cell", *each, 1.5, at_most=True)
+        samples = timing.in_turns(functools.partial(run, session, code, tools=[double]), cells, 9)
+    ours, theirs = ([sample / _CALLS for sample in side] for side in samples)
+    return timing.compare("a call to a function", "a cell", ours, theirs, 1.5, at_most=True)
 
 
 def _packages(folder: Path) -> Iterator[Row]:
@@ -56,7 +52,7 @@ def _packages(folder: Path) -> Iterator[Row]:
 
     def pip() -> None:
         command = [sys.executable, "-m", "pip", "--isolated", "install", "-q", "--no-index"]
-        command += ["--disable-pip-version-check", "--target", folder / f"target{next(numbers)}"]
+        command += ["--disable-pip-version-check", "--target", f"{folder}/target{next(numbers)}"]
         subprocess.run([*command, *wheels], check=True, capture_output=True)
 
     with (
@@ -68,5 +64,5 @@ def _packages(folder: Path) -> Iterator[Row]:
             ("a cached package", "import quince", {"packages": ["quince"]}),
             ("the same, by pip install", "!pip install quince\nimport quince", {}),
         ):
-            samples = timing.in_turns(functools.partial(_run, client, code, **options), pip, 7)
+            samples = timing.in_turns(functools.partial(run, client, code, **options), pip, 7)
             yield timing.compare(name, "pip", *samples, 10, at_most=False)

@@ -34,7 +34,7 @@ def _grade(client: Client, code: str, cases: list[Case], language: str = "python
 def _run_bare(command: list[str], folder: str, cases: list[Case]) -> None:
     def run(case: Case) -> None:
         ended = subprocess.run(
-            command, cwd=folder, input=case.stdin, capture_output=True, text=True
+            command, cwd=folder, input=str(case.stdin), capture_output=True, text=True
         )
         assert ended.stdout == case.expected
 
@@ -48,7 +48,7 @@ def grading(server: Server, client: Client) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "main.py").write_text(_PYTHON)
         Path(folder, "main.c").write_text(_C)
-        sides = [("python", _PYTHON, [sys.executable, "main.py"], cases[:200], 4, False)]
+        sides = [("python", _PYTHON, [sys.executable, "main.py"], cases[:200], 4.0, False)]
         if "c" in client.info().languages:
             subprocess.run(["gcc", "-O2", "-o", "main", "main.c"], cwd=folder, check=True)
             sides.append(("c", _C, ["./main"], cases, 2.5, True))

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 from jupyter_client.manager import KernelManager
+from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from nsjail import bundled_nsjail
 
 from executor.sandbox import templates
@@ -54,6 +55,7 @@ class Jupyter:
 
     def private_bytes(self) -> int:
         """Its unshared pages that no file backs: the least that one more kernel would cost."""
+        assert isinstance(self._manager.provisioner, LocalProvisioner)
         process = psutil.Process(self._manager.provisioner.pid)
         return sum(area.anonymous for area in process.memory_maps())
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from executor import Client, Limits, Session
+from executor import Client, Limits
 from tests.support import Server, start_server
 
 from . import peers, timing, workloads
@@ -20,14 +20,10 @@ from .footprint import peak_mib
 from .grading import grading, scaled
 from .scripts import scripts
 from .timing import Row
+from .workloads import run
 
 _NSJAIL = "a new nsjail"
 _SESSIONS = 1000
-
-
-def _run(runner: Client | Session, code: str, **options: object) -> None:
-    result = runner.run(code, **options)
-    assert result.ok, result.code_output
 
 
 def _floor(client: Client, beside: str, peer: timing.Action, **pace: float) -> Row:
@@ -40,14 +36,14 @@ def _floor(client: Client, beside: str, peer: timing.Action, **pace: float) -> R
 def latency(server: Server, client: Client) -> Iterator[Row]:
     with peers.new_nsjail() as nsjail:
         for name, work in workloads.ONE_AT_A_TIME.items():
-            sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
+            sides = functools.partial(run, client, work.code), functools.partial(nsjail, work)
             samples = timing.in_turns(*sides, work.rounds)
             yield timing.compare(name, _NSJAIL, *samples, work.target, at_most=False)
         yield _floor(client, _NSJAIL, functools.partial(nsjail, workloads.PRINT))
     sizes = itertools.count(256 << 20, 1 << 20)
     samples = timing.in_turns(
-        lambda: _run(client, workloads.PRINT.code, limits=Limits(memory_bytes=next(sizes))),
-        functools.partial(_run, client, workloads.PRINT.code),
+        lambda: run(client, workloads.PRINT.code, limits=Limits(memory_bytes=next(sizes))),
+        functools.partial(run, client, workloads.PRINT.code),
         200,
     )
     yield timing.compare(
@@ -62,7 +58,7 @@ def sustained(server: Server, client: Client) -> Iterator[Row]:
             ("print(1)", workloads.PRINT, 3),
             ("pandas", workloads.PANDAS, 20),
         ):
-            sides = functools.partial(_run, client, work.code), functools.partial(nsjail, work)
+            sides = functools.partial(run, client, work.code), functools.partial(nsjail, work)
             rounds = [[timing.calls_a_second(side, clients, 4) for side in sides] for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             yield Row(f"{name}, sustained", _NSJAIL, "calls/s", ours, theirs, ours / theirs, target)
@@ -70,13 +66,13 @@ def sustained(server: Server, client: Client) -> Iterator[Row]:
 
 def sessions(server: Server, client: Client) -> Iterator[Row]:
     with peers.jupyter() as kernel, client.session(rollback=False) as session:
-        sides = functools.partial(_run, session, "1 + 1"), functools.partial(kernel.run, "1 + 1")
+        sides = functools.partial(run, session, "1 + 1"), functools.partial(kernel.run, "1 + 1")
         samples = timing.in_turns(*sides, 300, pause=0.005)
         yield timing.compare("a cell, with no rollback", "Jupyter", *samples, 4, at_most=False)
         yield _floor(client, "Jupyter", sides[1], pause=0.005)
         kernel_mib = kernel.private_bytes() / 2**20
         with client.session() as undoing:
-            both = functools.partial(_run, undoing, "1 + 1"), sides[0]
+            both = functools.partial(run, undoing, "1 + 1"), sides[0]
             for pause, target in ((0.1, 1.5), (0, None)):
                 samples = timing.in_turns(*both, 100, pause=pause)
                 work = f"a cell after {pause * 1000:.0f} ms"
@@ -86,25 +82,25 @@ def sessions(server: Server, client: Client) -> Iterator[Row]:
     with _another_server() as empty, contextlib.ExitStack() as stack:
         free = _free_bytes()
         for _ in range(_SESSIONS):
-            _run(stack.enter_context(client.session()), "x = 1")
+            run(stack.enter_context(client.session()), "x = 1")
         mib = (free - _free_bytes()) / _SESSIONS / 2**20
         yield Row(
             "memory of an idle session", "Jupyter", "MiB", mib, kernel_mib, kernel_mib / mib, 15
         )
-        sides = [functools.partial(_run, each, workloads.PRINT.code) for each in (client, empty)]
-        samples = timing.in_turns(*sides, 200)
+        full, bare = (functools.partial(run, c, workloads.PRINT.code) for c in (client, empty))
+        samples = timing.in_turns(full, bare, 200)
         yield timing.compare("print(1), 1,000 idle sessions", "none", *samples, 1.25, at_most=True)
-        samples = timing.in_turns(*(functools.partial(_visit, c) for c in (client, empty)), 100)
+        samples = timing.in_turns(lambda: _visit(client), lambda: _visit(empty), 100)
         yield timing.compare("a new session, among 1,000", "none", *samples, 1.25, at_most=True)
 
 
 def _visit(client: Client) -> None:
     with client.session() as session:
-        _run(session, "1")
+        run(session, "1")
 
 
 def neighbour(server: Server, client: Client) -> Iterator[Row]:
-    action = functools.partial(_run, client, workloads.PRINT.code)
+    action = functools.partial(run, client, workloads.PRINT.code)
     beside, alone = [], []
     for _ in range(4):
         alone += [timing.milliseconds(action) for _ in range(50)]
@@ -125,15 +121,15 @@ def scaling(server: Server, client: Client) -> Iterator[Row]:
             session.download("file", nowhere)
 
     works: dict[str, Callable[[int], object]] = {
-        "100 kB of code": lambda n: _run(client, "x = [1, 2, 3] * 100\n" * 5000 * n),
-        "1 MB of output": lambda n: _run(
+        "100 kB of code": lambda n: run(client, "x = [1, 2, 3] * 100\n" * 5000 * n),
+        "1 MB of output": lambda n: run(
             client, f"for _ in range({10_000 * n}): print('x' * 99)", limits=roomy
         ),
-        "2,000 variables": lambda n: _run(
+        "2,000 variables": lambda n: run(
             client, "1", env={f"V{number}": "x" for number in range(2000 * n)}
         ),
         "a 30 MiB file": transfer,
-        "500 files": lambda n: _run(
+        "500 files": lambda n: run(
             client,
             "import os\nfor name in os.listdir(): os.rename(name, name + '.new')",
             files={str(number): b"x" for number in range(500 * n)},

@@ -1,6 +1,9 @@
 """The code that is timed. Each runs as it stands in a sandbox and under `python -c`."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from executor import Client, Session
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,9 @@ ONE_AT_A_TIME = {
     ),
 }
 NOISE = "import os\nwhile True: os.write(1, b'x' * 65536)"
+
+
+def run(runner: Client | Session, code: str, **options: Any) -> None:
+    """A call that failed must not count as a fast one."""
+    result = runner.run(code, **options)
+    assert result.ok, result.code_output
