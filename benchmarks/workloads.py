@@ -40,8 +40,9 @@ ONE_AT_A_TIME = {
         100,
         7,
     ),
+    # Not what the template warms up with, whose result sympy has cached.
     "sympy": Workload(
-        "import sympy\nx = sympy.Symbol('x')\nprint(sympy.diff(x * sympy.sin(x)))", 50, 7
+        "import sympy\nt = sympy.Symbol('t')\nprint(sympy.diff(t * sympy.cos(t)))", 50, 7
     ),
 }
 NOISE = "import os\nwhile True: os.write(1, b'x' * 65536)"
