@@ -9,6 +9,7 @@ import pytest
 
 import executor.client
 from executor import AsyncClient, Client, ServerStartError
+from tests.processes import wait_for_end
 
 
 @pytest.fixture
@@ -24,18 +25,14 @@ def descendants():
     return set(psutil.Process().children(recursive=True))
 
 
-def alive(processes):
-    _, left = psutil.wait_procs(processes, timeout=30)
-    return [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
-
-
 def test_a_private_server_is_quiet_and_leaves_nothing(scratch, capfd):
     before = descendants()
     with Client.local(preload="none", max_sessions=1) as client:
         assert client.session().run("6 * 7").result == "42"
         assert os.stat(os.path.dirname(client.address.removeprefix("unix:"))).st_mode & 0o077 == 0
         started = descendants() - before
-    assert started and not alive(started)
+    assert started
+    wait_for_end(*started)
     assert os.listdir(scratch) == []
     assert capfd.readouterr() == ("", "")
 
@@ -79,7 +76,8 @@ def test_it_ends_with_its_parent(scratch, killed):
         if killed:
             parent.kill()
         parent.communicate(b"\n")
-    assert started and not alive(started)
+    assert started
+    wait_for_end(*started)
     assert os.listdir(scratch) == []
 
 

@@ -3,8 +3,7 @@
 import secrets
 from pathlib import Path
 
-import psutil
-
+from tests.processes import named
 from tests.support import wait_until
 
 # Code that defines call(name or number, *arguments), which gives 0 or the errno.
@@ -32,16 +31,6 @@ def on_host(server, session):
         f"import ctypes, os; ctypes.CDLL(None).prctl(15, b'w{mark}')\n"
         f"os.symlink('/bin/sleep', '/tmp/o{mark}'); os.system('/tmp/o{mark} 600 &')"
     )
-
-    def named(name):
-        # The oldest, since a worker's paused copy has its name.
-        for process in server.descendants():
-            try:
-                if process.name() == name:
-                    return process
-            except psutil.NoSuchProcess:
-                continue
-        return None
-
-    orphan = wait_until(lambda: named(f"o{mark}"))
-    return named(f"w{mark}"), orphan.parent()
+    orphan = wait_until(lambda: named(server.descendants(), f"o{mark}"))[0]
+    # The oldest, since a worker's paused copy has its name.
+    return named(server.descendants(), f"w{mark}")[0], orphan.parent()

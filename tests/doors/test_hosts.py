@@ -7,7 +7,6 @@ import ssl
 import subprocess
 import types
 
-import psutil
 import pytest
 import trustme
 
@@ -15,6 +14,7 @@ from executor import BadRequestError, Client, ExecutorError
 from executor.sandbox.egress import egress, hosts
 from tests.doors.outside import site
 from tests.keeping.stores import serving
+from tests.processes import with_argument
 from tests.support import MIB, failed_start, start_server, wait_until
 
 TRUST = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
@@ -177,10 +177,8 @@ for count in range(6000):
 
 def test_the_proxy_has_no_privilege_and_comes_back(web):
     assert web.run(FETCH(web.urls[0])).ok
-    proxies = []  # one for each shard that has needed it
-    for process in web.server.descendants():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            proxies += [process] * (egress.__package__ in process.cmdline())
+    # One for each shard that has needed it.
+    proxies = with_argument(web.server.descendants(), egress.__package__)
     assert proxies and all(proxy.uids().effective != 0 for proxy in proxies)
     for proxy in proxies:
         proxy.kill()

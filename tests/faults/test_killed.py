@@ -13,6 +13,7 @@ import pytest
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
 from tests.leaks import cgroups_of
+from tests.processes import is_alive, jails, named, wait_for_end
 from tests.support import MIB, refusal, start_server, wait_until
 
 STALL = "print('before'); import time; time.sleep(600)"
@@ -80,7 +81,7 @@ def descriptors(process):
 @pytest.mark.parametrize("victim", ["worker", "keeper"])
 def test_a_death_between_calls_is_reported_once(server, api_session, victim):
     worker, keeper = on_host(server, api_session)
-    wait_until(lambda: any(child.name() == worker.name() for child in worker.children()))
+    wait_until(lambda: named(worker.children(), worker.name()))
     wait_until(lambda: worker.status() == psutil.STATUS_SLEEPING)  # it has told of that copy
     {"worker": worker, "keeper": keeper}[victim].kill()
     wait_until(lambda: not worker.is_running())
@@ -101,7 +102,7 @@ def test_a_cell_is_undone_however_far_behind_the_template_is(server, api, api_se
         worker, _ = on_host(server, session)
         events = in_progress(session)
         worker.kill()
-        wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+        wait_for_end(worker)
         template.resume()
         assert list(events)[-1].done.rolled_back
 
@@ -126,12 +127,12 @@ def test_a_template_takes_only_its_own_sandboxes(victim):
             assert [refusal(each.run, "1")[0] for each in (busy, idle)] == ["SESSION_NOT_FOUND"] * 2
             assert list(spared)[-1].done.result == "'whole'"
             assert api.value("import sys; 'pandas' in sys.modules") is True
-            assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+            assert not is_alive(worker)
 
 
 def test_calls_wait_for_the_only_template_to_restart():
     with start_server() as server:
-        psutil.Process(server.process.pid).children()[0].kill()
+        jails(server)[0].kill()
         wait_until(lambda: server.logged("restarting a template"))
         assert server.api.value("6 * 7") == 42
         assert wait_until(server.api.is_healthy)
@@ -139,7 +140,7 @@ def test_calls_wait_for_the_only_template_to_restart():
 
 def test_dead_spares_are_passed_over():
     with start_server() as server:
-        (template,) = psutil.Process(server.process.pid).children()[0].children()
+        (template,) = jails(server)[0].children()
         wait_until(lambda: len(template.children()) == 5)
         spares = [child for child in template.children() if not child.children()]
         for spare in spares:
@@ -155,7 +156,7 @@ def test_after_sigkill_nothing_lives_and_the_next_start_tidies_up(server, api_se
         left = cgroups_of(on_host(doomed, session)[0])
         everything = doomed.descendants()
         doomed.process.kill()
-        wait_until(lambda: not any(map(is_alive, everything)))
+        wait_for_end(*everything)
     assert all(folder.exists() for folder in left)
     with start_server():
         assert not any(folder.exists() for folder in left)
@@ -200,10 +201,3 @@ def test_draining_keeps_sessions_served_until_they_end():
             wait_until(lambda: not server.api.is_healthy())
             assert (session.value("kept"), refusal(server.api.run, "1")[0]) == (1, "NOT_SERVING")
         assert server.process.wait(60) == 0
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

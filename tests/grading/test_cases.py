@@ -1,19 +1,18 @@
 """Many cases in one call: verdicts, clean starts, checkers, refusals and endings."""
 
 import asyncio
-import contextlib
 import os
 import textwrap
 from unittest import mock
 
 import grpc
-import psutil
 import pytest
 
 from executor import AsyncClient, BadRequestError, Case, Checker, Limits, WorkspaceFullError
 from executor.client import grading
 from executor.engine.grading import bench, judge
 from executor.v1 import executor_pb2 as pb
+from tests.processes import named, with_argument
 from tests.support import MIB, PATIENCE, refusal, start_server, wait_until
 
 DOUBLE = "print(2 * int(input()))"
@@ -268,11 +267,7 @@ def test_the_client_refuses_what_could_not_be_graded(client):
 
 def test_grading_shares_turns_and_ends_on_cancel_and_shutdown():
     def sleepers():
-        found = []
-        for process in server.descendants():
-            with contextlib.suppress(psutil.Error):
-                found += [process] * (process.cmdline() == ["sleep", "600"])
-        return found
+        return with_argument(named(server.descendants(), "sleep"), "600")
 
     def start(code, count):
         return server.api.call("Grade", code=code, language="bash", cases=[{}] * count)

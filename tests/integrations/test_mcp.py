@@ -23,6 +23,7 @@ from PIL import Image
 import executor
 from examples import mcp_http_client
 from tests.integrations.script import PRIMES, check
+from tests.processes import wait_for_end
 from tests.support import ROOT, start_server
 
 ADA, ADA_NEW, BOB = "ada-0123456789abcdef", "ada-fedcba9876543210", "bob-0123456789abcdef"
@@ -94,7 +95,7 @@ async def test_the_configuration_starts_a_private_server_and_leaves_nothing():
         (command,) = set(psutil.Process().children()) - before
         started = command.children(recursive=True)
     assert started
-    assert psutil.wait_procs(started, timeout=30)[1] == []
+    wait_for_end(*started)
 
 
 def test_ctrl_c_ends_it_while_stdin_is_open():

@@ -3,11 +3,11 @@
 import contextlib
 import stat
 
-import psutil
 import pytest
 
 from executor import Client, SandboxLostError, SessionNotFoundError, Started, StoreFullError
 from tests.keeping.stores import record, serving, stored_files, value
+from tests.processes import jails
 from tests.support import failed_start, start_server, wait_until, with_tmpfs_at
 
 SOON = ("--save-after", 0.2)
@@ -87,7 +87,7 @@ def test_after_a_kill_a_session_says_from_when_it_is(tmp_path):
         session.run("x = 1")
         wait_until(lambda: has_saved_a_call(tmp_path, session))
 
-        for nsjail in psutil.Process(server.process.pid).children():
+        for nsjail in jails(server):
             nsjail.kill()
         wait_until(lambda: server.logged("restarting a template"))
         first = session.run("x")

@@ -7,6 +7,7 @@ import psutil
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from tests.processes import named
 from tests.server.callers import ALICE, BOB, HTTP, TOKENS, Authority, post, session_calls
 from tests.support import Api, ApiSession, failed_start, refusal, start_server, wait_until
 
@@ -187,10 +188,6 @@ def test_a_socket_is_taken_over_only_from_a_dead_server(tmp_path):
 
 
 def test_secrets_stay_out_of_logs_and_process_listings(server):
-    def descendants():
-        own = set(server.descendants())
-        return [each for each in psutil.process_iter(["name"]) if each in own]
-
     private = "what-the-code-says"
     with Api(server.address, ALICE).session() as session:
         session.run(f"print('{private}'); raise ValueError('{private}')", request_id=private)
@@ -205,7 +202,7 @@ def test_secrets_stay_out_of_logs_and_process_listings(server):
         ]
         for events in streams:
             assert next(events).HasField("started") and next(events).stdout
-        wait_until(lambda: any(each.info["name"] == "sleep" for each in descendants()))
+        wait_until(lambda: named(server.descendants(), "sleep"))
         listing = [psutil.Process(server.process.pid).cmdline()]
         for process in server.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):

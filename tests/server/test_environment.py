@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from executor.v1 import executor_pb2 as pb
+from tests.processes import named
 from tests.support import failed_start, files, refusal, start_server, wait_until
 
 
@@ -108,7 +109,7 @@ def test_changed_source_wins_over_the_cache(own_server, own, folder):
 def test_the_cache_can_be_deleted_under_a_running_server(folder):
     with start_server(env={"XDG_CACHE_HOME": str(folder / "doomed")}) as server:
         (folder / "doomed").rename(folder / "gone")
-        next(each for each in server.descendants() if each.name() == "nsjail").kill()
+        named(server.descendants(), "nsjail")[0].kill()
         wait_until(lambda: len(server.logged("template ready")) == 2)
         assert server.api.value("6 * 7") == 42
 

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from executor.v1 import executor_pb2 as pb
+from tests.processes import jails
 from tests.server.callers import (
     ALICE,
     HTTP,
@@ -90,7 +91,7 @@ def test_a_dead_template_is_counted_with_the_call_that_it_took():
     with start_server(*METRICS) as server:
         events = server.api.stream("echo; sleep 100", language="bash")
         assert next(events).HasField("started") and next(events).stdout
-        (nsjail,) = psutil.Process(server.process.pid).children()
+        (nsjail,) = jails(server)
         nsjail.kill()
         assert refusal(list, events)[0] == "SANDBOX_LOST"
         wait_until(lambda: scrape(server)["executor_template_restarts_total"] == 1)

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from executor.v1 import executor_pb2 as pb
+from tests.processes import jails
 from tests.server.callers import ALICE, BOB, METRICS, TOKENS, scrape
 from tests.support import MIB, Api, duration, refusal, start_server, wait_until
 
@@ -120,9 +120,7 @@ def test_thousands_of_small_calls_queue():
 def test_a_stopped_part_is_noticed_and_woken(part):
     with start_server() as server, server.api.session() as session:
         session.run("kept = 1")
-        (nsjail,) = (
-            p for p in psutil.Process(server.process.pid).children() if p.name() == "nsjail"
-        )
+        (nsjail,) = jails(server)
         (template,) = nsjail.children()
         stopped = template if part == "template" else min(template.children(), key=lambda p: p.pid)
         stopped.send_signal(signal.SIGSTOP)
@@ -134,9 +132,7 @@ def test_a_stopped_part_is_noticed_and_woken(part):
 
 def test_a_call_finds_a_sandbox_after_every_spare_and_keeper_was_killed():
     with start_server() as server:
-        (nsjail,) = (
-            p for p in psutil.Process(server.process.pid).children() if p.name() == "nsjail"
-        )
+        (nsjail,) = jails(server)
         (template,) = nsjail.children()
         wait_until(lambda: len(template.children()) == 5)
         nursery = min(template.children(), key=lambda process: process.pid)

@@ -11,6 +11,7 @@ from executor import Case, Client
 from executor.server.shards import shard_of
 from executor.v1 import executor_pb2 as pb
 from tests.leaks import cgroups_of
+from tests.processes import is_alive, named, wait_for_end
 from tests.server.callers import ALICE, BOB, HTTP, METRICS, TOKENS, post, scrape
 from tests.support import MIB, Api, failed_start, refusal, start_server, wait_until
 
@@ -55,14 +56,9 @@ def one_on_each(api, stack, **fields):
 def process_of(server, session):
     """The shard beneath which the session's interpreter runs."""
     session.run("import ctypes; ctypes.CDLL(None).prctl(15, b'sought', 0, 0, 0)")
-    worker = next(each for each in server.descendants() if name_of(each) == "sought")
+    worker = named(server.descendants(), "sought")[0]
     session.run("ctypes.CDLL(None).prctl(15, b'found', 0, 0, 0)")
     return next(each for each in worker.parents() if each.ppid() == server.process.pid), worker
-
-
-def name_of(process):
-    with contextlib.suppress(psutil.Error):
-        return process.name()
 
 
 def test_one_connection_reaches_every_shard_with_every_kind_of_call(sharded, alice, stack):
@@ -126,7 +122,7 @@ def test_a_dead_shard_is_replaced_and_costs_the_others_nothing(sharded, alice, s
     assert [each.value("kept") for each in others] == [42, 42]
     assert [alice.value("6 * 7") for _ in range(SHARDS)] == [42] * SHARDS
     assert doomed.value("kept") == 42  # from the store
-    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+    assert not is_alive(worker)
     assert scrape(sharded)["executor_executions_total", "OK"] > counted
     assert [line["cause"] for line in sharded.logged("replacing a shard")] == ["it has died"]
     prefixes = {each.name.split("-")[0] for tree in trees for each in tree.glob("sandboxes/*-*")}
@@ -166,7 +162,7 @@ def test_a_signal_to_every_process_lets_calls_end_and_sessions_outlive_the_shard
             each.send_signal(signal.SIGTERM)
         assert list(running)[-1].done.status == pb.STATUS_OK
         assert server.process.wait(60) == 0
-        wait_until(lambda: not any(map(name_of, processes)))
+        wait_for_end(*processes)
     with start_server("--store", tmp_path) as server:
         assert [server.api.value("kept", session_id=each) for each in ids] == [42, 42]
 

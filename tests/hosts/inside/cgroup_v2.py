@@ -7,13 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from executor.v1 import executor_pb2 as pb
 from tests.hosts.ordinary import SETPRIV, USER
 from tests.hosts.vm import AS_USER
-from tests.support import ROOT, start_server, wait_until
+from tests.processes import wait_for_end
+from tests.support import ROOT, start_server
 
 TOP = Path("/sys/fs/cgroup")
 
@@ -60,7 +60,10 @@ def test_stopped_server_leaves_its_cgroup_as_it_was(delegated):
     with start_server(prefix=[*joining(delegated), *SETPRIV]) as server:
         assert server.logged("limits are held by the kernel")
         assert server.api.call("CreateSession").session.limits.memory_bytes < 1 << 29
-        places = {cgroup_of(process.pid) for process in server.descendants()}
+        places = set()
+        for process in server.descendants():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                places.add(cgroup_of(process.pid))
         assert len(places) > 1 and all(place.is_relative_to(delegated) for place in places)
         server.process.terminate()
         assert server.process.wait() == 0
@@ -148,7 +151,7 @@ def test_next_start_removes_a_killed_servers_tree_and_spares_a_live_ones():
             killed.api.bash("sleep 600 &", session_id=session_id)
             orphans = killed.descendants()
             killed.process.kill()
-        wait_until(lambda: not psutil.wait_procs(orphans, timeout=0)[1])
+        wait_for_end(*orphans)
         (left,) = trees() - lives
         with start_server(prefix=joining(TOP)):
             assert not left.exists() and lives < trees()
