@@ -30,16 +30,20 @@ def stack():
         yield held
 
 
-def test_files_that_fill_the_total_cost_no_idle_session_anything(shared, stack):
-    server, greedy, modest = shared
+def test_files_that_fill_the_total_cost_no_idle_session_anything(stack):
+    # What is kept for others is an eighth of this, and must be well over the watchdog's overshoot.
+    server = stack.enter_context(start_server("--total-memory", "1GiB", *METRICS, env=TOKENS))
+    greedy, modest = Api(server.address, ALICE), Api(server.address, BOB)
     idle = [stack.enter_context(modest.session()) for _ in range(3)]
     for session in idle:
         session.run("block = b'm' * (20 << 20)")
-    write = "for n in $(seq 50); do head -c 4M /dev/zero >> big; sleep 0.01; done"
     hogs = [stack.enter_context(greedy.session()) for _ in range(3)]
-    responses = [hog.bash(write) for hog in hogs]
-    assert responses[0].status == pb.STATUS_OK and responses[-1].status == pb.STATUS_MEMORY_LIMIT
-    assert "the server ran out of memory" in responses[-1].code_output
+    for hog in hogs[:2]:
+        assert hog.bash("head -c 340M /dev/zero > big").status == pb.STATUS_OK
+    for hog in hogs[1:]:  # the first meets the end of the room, and the second starts with none
+        stopped = hog.bash("for n in $(seq 70); do head -c 2M /dev/zero >> big; sleep 0.01; done")
+        assert stopped.status == pb.STATUS_MEMORY_LIMIT
+        assert "the server ran out of memory" in stopped.code_output
     assert refusal(greedy.run, "1") == ("SERVER_BUSY", "the server ran out of memory")
     for session in idle:
         response = session.run("len(block) >> 20")
