@@ -14,6 +14,7 @@ from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
 from tests.leaks import cgroups_of
 from tests.processes import is_alive, jails, named, wait_for_end
+from tests.server.callers import METRICS, scrape
 from tests.support import MIB, refusal, start_server, wait_until
 
 STALL = "print('before'); import time; time.sleep(600)"
@@ -183,11 +184,11 @@ def test_sigterm_serves_running_calls_and_cleans_up():
 
 
 def test_after_the_grace_each_call_is_told_whether_it_ran():
-    flags = ("--shutdown-grace", "0.3", "--max-running", "1")
+    flags = ("--shutdown-grace", "0.3", "--max-running", "1", *METRICS)
     with start_server(*flags) as server, ThreadPoolExecutor(1) as pool:
         running = in_progress(server.api)
         queued = pool.submit(refusal, server.api.run, "1")
-        time.sleep(0.2)
+        wait_until(lambda: scrape(server)["executor_queued"] == 1)
         server.process.terminate()
         assert (refusal(list, running)[0], queued.result()[0]) == ("SANDBOX_LOST", "NOT_SERVING")
         assert server.process.wait(60) == 0
