@@ -107,12 +107,20 @@ def is_runnable(thread: str) -> bool:
     return (found := stat(thread)) is not None and found.state == b"R"
 
 
-def delay_seconds(thread: str) -> float:
-    """How long it has waited for a core. Zero where the kernel does not count that."""
-    try:
-        return int(read(f"/proc/{thread}/schedstat").split()[1]) / 1e9
-    except (*GONE, IndexError):
-        return 0
+class Schedule(NamedTuple):
+    """Of a thread, so far. The times are zero where the kernel does not count them."""
+
+    ran_seconds: float = 0
+    delay_seconds: float = 0  # in which it waited for a core
+    sleeps: int = 0
+
+
+def schedule(thread: str) -> Schedule:
+    with contextlib.suppress(*GONE, ValueError):
+        ran, delay, _ = read(f"/proc/{thread}/schedstat").split()
+        status = read(f"/proc/{thread}/status").rpartition(b"\nvoluntary_ctxt_switches:")[2]
+        return Schedule(int(ran) / 1e9, int(delay) / 1e9, int(status.partition(b"\n")[0]))
+    return Schedule()
 
 
 def inner_pid(pid: int) -> int | None:

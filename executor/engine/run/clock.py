@@ -21,7 +21,7 @@ class Clock:
         self._deadline = self._read_at + timeout
         self._may_excuse = timeout * (_MOST_STRETCH - 1)
         self._cpu = 0.0
-        self._delays: dict[str, float] = {}  # by thread, how long it has waited for a core
+        self._schedules: dict[str, processes.Schedule] = {}  # by thread
         self._machine = _Machine.recent()
         # The code waits for its caller, and is charged only for what it computes.
         self.paused = False
@@ -57,15 +57,16 @@ class Clock:
 
     def _waited(self, passed: float) -> float:
         """Summed over its threads."""
-        earlier, self._delays = self._delays, {}
+        earlier, self._schedules = self._schedules, {}
         waited = 0.0
         for thread in self._sandbox.interpreter.threads():
-            delay = self._delays[thread] = processes.delay_seconds(thread)
-            since = delay - earlier.get(thread, 0)
+            now = self._schedules[thread] = processes.schedule(thread)
+            before = earlier.get(thread, now._replace(delay_seconds=0))
+            since = now.delay_seconds - before.delay_seconds
             # The kernel adds up a wait only at its end, and forgets it with the thread. So one that
-            # is new or stuck in the queue stands for the whole time.
-            if (thread not in earlier or not since) and processes.is_runnable(thread):
-                since = passed
+            # is new, is stuck in the queue or has not slept has waited whenever it did not run.
+            if (not since or now.sleeps == before.sleeps) and processes.is_runnable(thread):
+                since = max(passed - (now.ran_seconds - before.ran_seconds), 0)
             waited += min(since, passed)
         return waited
 
