@@ -72,6 +72,12 @@ class Scheduler:
         if room < size + min(self._least_room, quota // 16 if quota else self._least_room):
             raise Refusal(Reason.SERVER_BUSY, cause)
 
+    def give_slack(self, tenant: str, sandbox: Sandbox) -> None:
+        """Before a session's call. A refusal loses nothing, where a kill might."""
+        if cause := self.patrol.give_slack(tenant, sandbox):
+            message = f"{cause}: end a session, or free some in the one that holds most"
+            raise Refusal(Reason.SERVER_BUSY, message)
+
     async def take_sandbox(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
         """For one call, after which it must be given to `discard`."""
         deadline = time.monotonic() + _MEMORY_SECONDS

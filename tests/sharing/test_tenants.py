@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 
+import grpc
 import pytest
 
 from executor.v1 import executor_pb2 as pb
@@ -49,9 +50,31 @@ def test_files_that_fill_the_total_cost_no_idle_session_anything(stack):
         response = session.run("len(block) >> 20")
         assert (response.result, response.rolled_back, response.state_lost) == ("20", False, False)
     assert modest.value("6 * 7") == 42
-    assert hogs[0].bash("rm big").status == pb.STATUS_OK  # it can still make room
+    # The one that met its cap can still make room.
+    assert hogs[1].value("import os; len(b'm' * (2 << 20)), os.remove('big')") == (2 << 20, None)
     assert scrape(server)["executor_kills_total", "server_memory", "alice"] >= 1
     wait_until(lambda: "server_memory" in [e["killed_for"] for e in server.logged("execution")])
+
+
+def test_a_little_in_each_of_many_sessions_locks_out_nobody(stack):
+    server = stack.enter_context(start_server("--total-memory", "1GiB", env=TOKENS))
+    greedy, modest = Api(server.address, ALICE), Api(server.address, BOB)
+    small = [stack.enter_context(greedy.session(rollback=False)) for _ in range(24)]
+    for session in small:
+        session.run("kept = 42")
+    hogs = [stack.enter_context(greedy.session()) for _ in range(2)]
+    assert hogs[0].bash("head -c 480M /dev/zero > big").status == pb.STATUS_OK
+    fill = "head -c 180M /dev/zero > big; while head -c 2M /dev/zero >> big; do sleep 0.01; done"
+    assert hogs[1].bash(fill).status == pb.STATUS_MEMORY_LIMIT
+    with modest.session() as other:  # whose use of what is kept for it refuses nobody
+        assert other.run("block = b'm' * (64 << 20)").status == pb.STATUS_OK
+        assert [session.value("kept") for session in small[:3]] == [42] * 3
+    with pytest.raises(grpc.RpcError, match="ran out of memory: end a session"):
+        for session in small:
+            assert session.run("block = b'm' * (4 << 20)").status == pb.STATUS_OK
+    assert modest.value("6 * 7") == 42
+    assert hogs[0].bash("rm big").status == pb.STATUS_OK
+    assert [session.value("kept") for session in small] == [42] * len(small)
 
 
 def test_of_two_that_grow_the_tenant_with_more_is_stopped(shared, stack):

@@ -29,6 +29,9 @@ class Home(Protocol):
     async def wake(self, session: "Session") -> None:
         """Gives a session that has been saved a sandbox."""
 
+    def give_slack(self, session: "Session", live: Lease) -> None:
+        """Gives a call a little memory where there is no room, or raises Refusal."""
+
     def on_end(self, session: "Session") -> None: ...
 
 
@@ -228,6 +231,7 @@ class Session:
     @contextlib.asynccontextmanager
     async def lend(self, tenant: str) -> AsyncIterator[Lease]:
         async with self.use(changes=True) as live, self.hold(live):
+            self._home.give_slack(self, live)
             await live.changes.let_clock_tick()
             yield live
 

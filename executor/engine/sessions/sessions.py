@@ -172,6 +172,9 @@ class Sessions:
             await filling.load(self.stored().store, session.entry, current_save(session))
             session.lost_sandbox, session.saved_change = False, None
 
+    def give_slack(self, session: Session, live: Lease) -> None:
+        self._scheduler.give_slack(session.tenant, live.sandbox)
+
     def on_end(self, session: Session) -> None:
         self._sessions.pop(session.id, None)
         if self.keeping:

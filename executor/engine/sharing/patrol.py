@@ -20,7 +20,7 @@ from executor.v1 import executor_pb2 as pb
 
 _PERIOD_SECONDS, _SHORTEST_SECONDS = 0.25, 0.01
 _GROWTH_BYTES_A_SECOND = 2 << 30  # on one core
-# With no room left a sandbox still gets this, once, so that it can run code that frees memory.
+# With no room left a sandbox still gets this, so that it can run code that frees memory.
 _SLACK_BYTES = 8 << 20
 _IDLE_EACH_ROUND = 64
 _LOG_SECONDS, _SPINNING_SECONDS = 60, 3
@@ -68,6 +68,7 @@ class Patrol:
         self._spinning: set[_Held] = set()  # idle, with something computing in the background
         self._timer: asyncio.TimerHandle | None = None
         self._used = self._most_held = 0
+        self._held_when_short: dict[str, int] = {}  # by tenant, the least since it had room
         self._last_full_round = self._logged_at = time.monotonic()
         self.memory_by_tenant = collections.Counter[str]()
         self.cpu_ns_by_tenant = collections.Counter[str]()
@@ -114,6 +115,32 @@ class Patrol:
         if self._quota(tenant) or self._used > self._total // 2:
             for held in self._awake:
                 self._weigh(held)
+
+    def give_slack(self, tenant: str, sandbox: Sandbox) -> str:
+        """To a session, before a call. Returns what has run out, if the call must not run.
+
+        The slack of many calls would add up to what is kept for others. The tenant's largest
+        session can free most, so it is the last to go without, and is never refused.
+        """
+        if self.room(tenant)[0] >= _SLACK_BYTES:
+            self._held_when_short.pop(tenant, None)
+            return ""
+        with contextlib.suppress(OSError):  # the last figures stand
+            self.measure(tenant)
+        now, (room, cause) = self._memory_everywhere()[tenant], self.room(tenant)
+        then = self._held_when_short[tenant] = min(self._held_when_short.get(tenant, now), now)
+        taken = min(now - then, -room)  # what others have taken since is not its doing
+        kept = self._total // 8 if self.has_tenants else self._total - self._ceiling
+        left = max(kept // 4, 2 * _SLACK_BYTES) - taken
+        own = {each.sandbox: each for each in (*self._awake, *self._idle) if each.tenant == tenant}
+        if not (held := own.get(sandbox)):  # it has just been closed
+            return ""
+        if left < 0 and any(each.memory_bytes > held.memory_bytes for each in own.values()):
+            return cause
+        if left > -2 * _SLACK_BYTES:
+            with contextlib.suppress(OSError):
+                sandbox.cap_memory(held.memory_bytes + max(room, _SLACK_BYTES), cause)
+        return ""
 
     def close(self) -> None:
         if self._timer:
