@@ -215,18 +215,18 @@ def greedy_beside_modest(shards, rounds):
         session.run("block, count = b'm' * (20 << 20), 0")
         greedy = [pool.submit(take_all, seed) for seed in range(16)]
         try:
-            for count in range(1, rounds + 1):
+            for count in range(1, 10 * rounds):
                 limits = {"timeout": duration(2)}
                 assert session.value("count += 1; count", limits=limits) == count
                 assert modest.value("sum(range(10**6))", limits=limits) == 499999500000
+                if count >= rounds and stopped["STATUS_MEMORY_LIMIT"] and stopped["SERVER_BUSY"]:
+                    break
         finally:
             done.set()
         for each in greedy:
             each.result()
     assert stopped["STATUS_MEMORY_LIMIT"] and stopped["SERVER_BUSY"], stopped
-    print(
-        f"{2 * rounds} calls of a modest tenant were right, beside a greedy one's {dict(stopped)}"
-    )
+    print(f"{2 * count} calls of a modest tenant were right, beside a greedy one's {dict(stopped)}")
 
 
 @click.command()
