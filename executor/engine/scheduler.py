@@ -26,6 +26,8 @@ _RESPONSE_BYTES = 304 << 20
 _RESPONSE_COPIES = 3  # as a message, serialized, and in the transport
 # A new sandbox waits this long for running ones to free memory.
 _MEMORY_SECONDS = 30
+# Or this long for what is kept for its tenant, which another may have taken for a moment.
+_TAKE_BACK_SECONDS = 5
 # Of one tenant's calls that wait with no turn. They may all start to compute at one moment.
 _MOST_LENT = 500
 
@@ -69,7 +71,9 @@ class Scheduler:
             raise Refusal(Reason.SERVER_BUSY, f"cannot measure memory: {error.strerror}") from None
         room, cause = self.patrol.room(tenant)
         quota = self.quotas.of(tenant).memory
-        if room < size + min(self._least_room, quota // 16 if quota else self._least_room):
+        least = min(self._least_room, quota // 16 if quota else self._least_room)
+        # On a small server, the whole of it is more than another's overdraft leaves.
+        if room < size + (least // 2 if self.patrol.is_crowded_out(tenant) else least):
             raise Refusal(Reason.SERVER_BUSY, cause)
 
     def give_slack(self, tenant: str, sandbox: Sandbox) -> None:
@@ -80,16 +84,7 @@ class Scheduler:
 
     async def take_sandbox(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
         """For one call, after which it must be given to `discard`."""
-        deadline = time.monotonic() + _MEMORY_SECONDS
-        while True:
-            try:
-                self.check_memory(tenant)
-                break
-            except Refusal:
-                others_run = self._passing.total() or self.patrol.elsewhere.awake_by_tenant
-                if not (others_run and time.monotonic() < deadline):
-                    raise
-            await asyncio.sleep(0.05)
+        await self._wait_for_memory(tenant)
         sandbox = await self._take(tenant, template, allowed)
         self._passing[tenant] += 1
         sandbox.on_close.append(lambda: self._passing.subtract([tenant]))
@@ -99,7 +94,7 @@ class Scheduler:
         """For a session. It counts as one until it is closed."""
         release = await self.counts.take_session(tenant)
         try:
-            self.check_memory(tenant)
+            await self._wait_for_memory(tenant)
             sandbox = await self._take(tenant, template, allowed)
         except BaseException:
             release()
@@ -109,6 +104,19 @@ class Scheduler:
 
     def discard(self, sandbox: Sandbox) -> None:
         self._host.pool.discard(sandbox)
+
+    async def _wait_for_memory(self, tenant: str) -> None:
+        started = time.monotonic()
+        while True:
+            try:
+                return self.check_memory(tenant)
+            except Refusal:
+                patience = _TAKE_BACK_SECONDS if self.patrol.is_crowded_out(tenant) else 0
+                if self._passing.total() or self.patrol.elsewhere.awake_by_tenant:
+                    patience = _MEMORY_SECONDS
+                if time.monotonic() - started >= patience:
+                    raise
+            await asyncio.sleep(0.05)
 
     async def _take(self, tenant: str, template: str, allowed: pb.Limits) -> Sandbox:
         try:

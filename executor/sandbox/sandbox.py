@@ -25,7 +25,7 @@ from .jail import Jail
 from .janitor import Janitor
 from .workspace import Workspace
 
-_IDLE_CORES, _LEAST_CORES = 0.1, 0.01
+IDLE_CORES, _LEAST_CORES = 0.1, 0.01
 # So that the copy is forked once the answer has left.
 _CHECKPOINT_SECONDS = 0.003
 _COPY_BYTES = 4 << 20  # its page tables, and what it writes as it pauses
@@ -46,6 +46,10 @@ class Sandbox:
         self._idle_cores: float | None = None
         self._weight = 1.0
         self.on_throttle: Callable[[], None] = lambda: None  # and on its end
+        self.on_check: Callable[[], None] = lambda: None  # before running code is judged
+        self.on_forfeit: Callable[[], None] = lambda: None
+        self.forfeited = False  # its files took memory that there was no room for
+        self.copies = 0  # that the server is making of it, or into it
         # Set below its limit while there is no room for all of that.
         self.cap_bytes: int | None = None
         self._cap_cause = "", 0.0
@@ -72,6 +76,10 @@ class Sandbox:
             if isinstance(error, OSError):
                 raise SandboxError(str(error)) from error
             raise
+
+    @property
+    def lost(self) -> bool:
+        return self.forfeited or self.jail.ended.is_set()
 
     def warm(self, with_pandas: bool) -> None:
         if self._disk is not None and not self.closed:
@@ -125,9 +133,9 @@ class Sandbox:
     def throttled(self) -> bool:
         return self._idle_cores is not None
 
-    def throttle(self, cores: float = _IDLE_CORES) -> None:
+    def throttle(self, cores: float = IDLE_CORES) -> None:
         """Between a session's calls, its background processes get little CPU."""
-        was_awake, self._idle_cores = not self.throttled, min(max(cores, _LEAST_CORES), _IDLE_CORES)
+        was_awake, self._idle_cores = not self.throttled, min(max(cores, _LEAST_CORES), IDLE_CORES)
         with contextlib.suppress(OSError):
             self._apply()
         if was_awake and not self.closed:
@@ -157,8 +165,12 @@ class Sandbox:
         if lower:
             self._cap_cause = cause, time.monotonic()
         if (cap := size >> 20 << 20 if lower else None) != self.cap_bytes:
-            self.cap_bytes = cap
-            self._apply()
+            earlier, self.cap_bytes = self.cap_bytes, cap
+            try:
+                self._apply()
+            except OSError:
+                self.cap_bytes = earlier  # or it would pass for held
+                raise
 
     @property
     def shortage(self) -> str:
@@ -175,6 +187,16 @@ class Sandbox:
             if kept is not None and over > kept:
                 self._kill_largest(above=limit + kept)
         return self.meter.memory_kills() + self.own_kills
+
+    def stop_for_memory(self, cause: str, *, with_files: bool) -> None:
+        """Kills all of its processes. To free its files, its owner is told to close it."""
+        self.own_kills += 1
+        self._cap_cause = cause, time.monotonic()
+        for interpreter in self._interpreters:
+            interpreter.kill()
+        if with_files:
+            self.forfeited = True
+            asyncio.get_running_loop().call_soon(lambda: self.closed or self.on_forfeit())
 
     def _kill_largest(self, above: int) -> None:
         interpreter = self.interpreter
@@ -272,7 +294,7 @@ class Sandbox:
         self._janitor.add([*burials, *reversed(self._remains)])
 
     async def _fork(self, generation: int) -> Interpreter:
-        if self.closed:
+        if self.closed or self.forfeited:
             raise SandboxError("the sandbox has ended")
         forked, cgroups = None, []
         try:

@@ -20,7 +20,7 @@ EMULATED = [
     "not (configs_are_read or mounts_beneath or environment_of_the_server or without_a_proc"
     " or randomness or pandas or scipy)",
 ]
-SHARING = "tests/sharing/test_tenants.py"
+SHARING = ("tests/sharing/test_tenants.py", "tests/sharing/test_overdrafts.py")
 
 
 def pytest_command(enforcement, *paths, patience, wrapper=""):
@@ -59,7 +59,7 @@ def guest(tmp_path_factory):
 
 
 def test_ordinary_user_without_a_cgroup():
-    paths = ("tests/limits", "tests/containment", SHARING, "tests/sessions/test_rollback.py")
+    paths = ("tests/limits", "tests/containment", *SHARING, "tests/sessions/test_rollback.py")
     assert_all_passed(pytest_here("WATCHDOG", *paths, prefix=ordinary.AS_USER))
 
 
@@ -81,7 +81,7 @@ def test_processor_that_is_too_old(tmp_path):
 
 @pytest.mark.qemu
 def test_cgroup_v2_as_root(guest):
-    assert_all_passed(pytest_in(guest, "CGROUP_V2", SHARING, *EMULATED, wrapper=SCOPE))
+    assert_all_passed(pytest_in(guest, "CGROUP_V2", *SHARING, *EMULATED, wrapper=SCOPE))
 
 
 @pytest.mark.qemu

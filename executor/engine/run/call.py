@@ -222,15 +222,19 @@ class Call:
         if self.job.program:
             compiling.settle(reply, self.job.program, outcome.stderr)
         outcome.broke_protocol = sandbox.interpreter.broke_protocol
-        outcome.in_session = self.place.goes_on
+        outcome.in_session = self.place.goes_on and not sandbox.forfeited
         outcome.background_killed = execution.background_killed
         outcome.shortage = execution.shortage
         self.shortage = execution.shortage if reply.status == pb.STATUS_MEMORY_LIMIT else ""
         outcome.lost_before = sandbox.interpreter.generation != lease.known_generation
-        if self.place.goes_on and not sandbox.interpreter.alive:
+        if outcome.in_session and not sandbox.interpreter.alive:
             outcome.lost_now = not await recovery.roll_back(lease)
         reply.state_lost = outcome.lost_before or outcome.lost_now
         outcome.notes = list(lease.notes)
+        if sandbox.forfeited and lease.background:
+            fate = "goes on from its last save" if self.place.goes_on else "has ended"
+            outcome.notes.append(f"There was no room to keep its files, so the session {fate}.")
+            reply.state_lost = True
         reply.rolled_back = lease.rolled_back and not outcome.lost_now
 
     async def _report(self, lease: Lease, collector: Collector, execution: Execution) -> None:

@@ -195,6 +195,7 @@ class Execution:
 
     def _check_meter(self) -> None:
         self.cpu_ns = self._sandbox.meter.cpu_ns() - self._cpu_before
+        self._sandbox.on_check()
         if self._was_killed_for_memory():
             verdict = pb.STATUS_MEMORY_LIMIT
         elif 0 < seconds(self._limits.cpu_time) <= self.cpu_ns / 1e9:

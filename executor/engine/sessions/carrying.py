@@ -61,7 +61,7 @@ async def _take_out(live: Lease, sink: Sink, variables_optional: bool) -> Conten
             async with flow.start(worker, Pack(VARIABLES)) as packing:
                 await sink(VARIABLES, packing.chunks(4 * given.memory_bytes))
         except (FlowError, OSError) as error:
-            if variables_optional and not sandbox.jail.ended.is_set():
+            if variables_optional and not sandbox.lost:
                 return contents.model_copy(update={"variables_lost": True})
             raise Refusal(Reason.NOT_SAVED, f"cannot copy the variables: {error}") from None
     return contents.model_copy(update={"not_carried": packing.left_out})

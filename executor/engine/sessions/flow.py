@@ -54,6 +54,7 @@ async def start(worker: Interpreter, order: Pack | Unpack) -> AsyncIterator["Flo
 async def room_for_a_copy(sandbox: Sandbox) -> AsyncIterator[None]:
     """Pickling copies pages, which must not get a session killed that fits its limit."""
     usual = sandbox.allowance
+    sandbox.copies += 1
     try:
         sandbox.allow(
             dataclasses.replace(
@@ -72,6 +73,7 @@ async def room_for_a_copy(sandbox: Sandbox) -> AsyncIterator[None]:
                         break
                     await asyncio.sleep(0.01)
         finally:
+            sandbox.copies -= 1
             try:
                 sandbox.allow(usual)
             except OSError:  # the code has kept the room for itself

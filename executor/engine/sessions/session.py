@@ -86,6 +86,7 @@ class Session:
         self.live, sandbox = live, live.sandbox
         assert live.background is not None
         sandbox.interpreter.on_output = live.background.on_output
+        sandbox.on_forfeit = self._clean_up_if_no_calls
         sandbox.jail.on_loss.add(self._clean_up_if_no_calls)
         sandbox.on_close.append(lambda: sandbox.jail.on_loss.discard(self._clean_up_if_no_calls))
         if self.rollback:
@@ -102,7 +103,7 @@ class Session:
 
     @property
     def _is_lost(self) -> bool:
-        return bool(self.live and self.live.sandbox.jail.ended.is_set())
+        return bool(self.live and self.live.sandbox.lost)
 
     @property
     def busy(self) -> bool:

@@ -225,6 +225,8 @@ class Sessions:
             yield saves.Filling(session, live, self.before_loading)
             if self._closed:
                 raise Refusal(Reason.NOT_SERVING, "the server is stopping")
+            if sandbox.forfeited:
+                raise Refusal(Reason.SERVER_BUSY, sandbox.shortage)
         except BaseException:
             sandbox.close()
             raise

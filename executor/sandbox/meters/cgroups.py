@@ -1,5 +1,6 @@
 """Limits through cgroups, v1 or v2, always beneath the server's own.
 
+<own>/executor-<random>               v1 only: the brake
 <own>/executor-<random>/server        v2 only: a cgroup with children may hold no process
 <own>/executor-<random>/sandboxes     the bound on all of them together
 <own>/executor-<random>/sandboxes/N   one sandbox; a shard's have a prefix
@@ -26,6 +27,8 @@ from .meter import Allowance
 
 _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
+# The second, which counts swap too, may never be below the first.
+_V1_LIMITS = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
 _PERIOD_US = 100_000
 _PROBE_SECONDS = 15
 _THRASHING_FAULTS = 20
@@ -149,6 +152,9 @@ class _Cgroup(abc.ABC):
     def cpu_ns(self) -> int: ...
 
     @abc.abstractmethod
+    def brake(self, at_bytes: int | None) -> None: ...
+
+    @abc.abstractmethod
     def _limit_memory(self, size: int) -> None: ...
 
     @abc.abstractmethod
@@ -184,12 +190,15 @@ class _V1(_Cgroup):
     def cpu_ns(self) -> int:
         return int(self._read("cpuacct.usage"))
 
+    def brake(self, at_bytes: int | None) -> None:
+        """The limit of its parent, which does not kill: page faults wait, and system calls fail."""
+        for name in reversed(_V1_LIMITS) if at_bytes is None else _V1_LIMITS:
+            with contextlib.suppress(FileNotFoundError):  # swap is not accounted
+                _write(f"{self._folders['memory']}/../{name}", at_bytes or -1)
+
     def _limit_memory(self, size: int) -> None:
-        # The limit on memory with swap may never be below the one on memory alone.
-        names = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
-        if self._memory is not None and size > self._memory:
-            names.reverse()
-        for name in names:
+        rises = self._memory is not None and size > self._memory
+        for name in reversed(_V1_LIMITS) if rises else _V1_LIMITS:
             try:
                 self._write(name, size)
             except FileNotFoundError:  # swap is not accounted, so stay out of it
@@ -215,6 +224,9 @@ class _V2(_Cgroup):
     def cpu_ns(self) -> int:
         return self._sum("cpu.stat", "usage_usec") * 1000
 
+    def brake(self, at_bytes: int | None) -> None:
+        self._write("memory.high", at_bytes or "max")
+
     def _limit_memory(self, size: int) -> None:
         self._write("memory.max", size)
         with contextlib.suppress(FileNotFoundError):  # a kernel without swap
@@ -236,6 +248,9 @@ class Branch:
 
     def memory_bytes(self, *, exact_above: int = 0) -> int:
         return self._sandboxes.memory_bytes(exact_above=exact_above)
+
+    def brake(self, at_bytes: int | None) -> None:
+        self._sandboxes.brake(at_bytes)
 
     def for_shard(self) -> "Branch":
         return Branch(self.kind, self._sandboxes, f"{secrets.token_hex(4)}-")
@@ -259,6 +274,9 @@ class Cgroups(Branch):
                         self._claim(folder / name)
                     tree: _Cgroup = _V1({key: f"{at}/{name}" for key, at in folders.items()})
                     sandboxes = tree.child("sandboxes")
+                    # A new cgroup takes this from its parent, so the sandboxes' own limits kill.
+                    tree._write("memory.oom_control", 1)
+                    sandboxes._write("memory.oom_control", 0)
                 elif machine.UNIFIED in own:
                     kind = pb.ENFORCEMENT_CGROUP_V2
                     sandboxes = self._make_v2(own[machine.UNIFIED], name)

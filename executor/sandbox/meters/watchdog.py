@@ -214,6 +214,9 @@ class Watchdog:
     def memory_bytes(self, *, exact_above: int = 0) -> int:
         return sum(sandbox.memory for sandbox in self.watched.copy())
 
+    def brake(self, at_bytes: int | None) -> None:
+        """It has none, and needs none: nothing kills at the total."""
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()

@@ -119,7 +119,7 @@ class EngineMetrics:
         for labels, count in (dict(self._kills) | background).items():
             kills.add_metric(labels, count)
         cpu = CounterMetricFamily("executor_tenant_cpu_seconds", "Of its sandboxes.", labels=tenant)
-        for name, nanoseconds in patrol.cpu_ns_by_tenant.items():
+        for name, nanoseconds in patrol.cpu.ns_by_tenant.items():
             cpu.add_metric([name], nanoseconds / 1e9)
         memory = GaugeMetricFamily(_TENANT_MEMORY, "Held now.", labels=tenant)
         for name, size in patrol.memory_by_tenant.items():

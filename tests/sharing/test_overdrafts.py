@@ -1,0 +1,180 @@
+"""Sandboxes that grow at once can outrun their caps. Nobody else pays for that.
+
+The server is stopped while they grow, as a busy one may be for a moment. tests/hosts runs this on
+each kind of host.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import textwrap
+
+import psutil
+import pytest
+
+from executor.v1 import executor_pb2 as pb
+from tests.containment.probes import on_host
+from tests.server.callers import ALICE, BOB, TOKENS
+from tests.support import MIB, PATIENCE, Api, duration, refusal, start_server, wait_until
+
+# Of this the largest tenant gets 416 MiB, less what others hold. The brake is at 496.
+FLAGS = ("--total-memory", "512MiB", "--spares", "0")
+WAIT = "import os, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])"
+GO = "signal.sigwait([signal.SIGUSR1])\n"
+WRITE = "with open('big', 'wb') as big:\n  for _ in range({}): big.write(bytes(1 << 20))"
+HOLD = "held = [b'm' * (1 << 20) for _ in range({})]"
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as held:
+        yield held
+
+
+class Waiting:
+    """A session whose call goes on when it gets a signal."""
+
+    def __init__(self, server, session, code):
+        self.session, self.worker = session, on_host(server, session)[0]
+        session.run(f"{WAIT}; open('small', 'w').close()")
+        limits = {"timeout": duration(min(60 * PATIENCE, 600))}
+        self.events = session.stream(f"print(1, flush=True); {GO}{code}", limits=limits)
+        next(event for event in self.events if event.HasField("stdout"))
+        self._before = self._size()
+
+    def go(self):
+        self.worker.send_signal(signal.SIGUSR1)
+
+    def response(self):
+        return list(self.events)[-1].done
+
+    def taken(self):
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            return self._size() - self._before
+        return 512 * MIB  # the kernel has killed it
+
+    def _size(self):
+        return files_of(self.worker) + self.worker.memory_info().rss
+
+
+def files_of(worker):
+    return shutil.disk_usage(f"/proc/{worker.pid}/cwd").used
+
+
+@contextlib.contextmanager
+def standing_still(server):
+    os.kill(server.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server.process.pid, signal.SIGCONT)
+
+
+def grow_unseen(server, growers, mib):
+    with standing_still(server):
+        for grower in growers:
+            grower.go()
+        wait_until(lambda: sum(grower.taken() for grower in growers) > mib * MIB, 30)
+    return [grower.response() for grower in growers]
+
+
+def enforcement(api):
+    return api.call("GetServerInfo").enforcement
+
+
+@pytest.mark.parametrize("code", [WRITE, HOLD], ids=["files", "variables"])
+def test_a_burst_in_many_sessions_is_taken_back(stack, code):
+    server = stack.enter_context(start_server(*FLAGS, env=TOKENS))
+    greedy, modest = Api(server.address, ALICE), Api(server.address, BOB)
+    idle, running = (stack.enter_context(modest.session(rollback=False)) for _ in range(2))
+    for session in (idle, running):
+        session.run("block = b'm' * (16 << 20)")
+    neighbour = Waiting(server, running, "len(block) >> 20")
+    own_idle, *own = (stack.enter_context(greedy.session(rollback=False)) for _ in range(5))
+    own_idle.run("kept = 42")
+    growers = [Waiting(server, session, code.format(200)) for session in own]
+
+    responses = grow_unseen(server, growers, 420)
+
+    assert modest.value("6 * 7") == 42
+    assert idle.value("len(block) >> 20") == 16
+    neighbour.go()
+    # The brake of v2 only slows code, so a stop of any length is not covered.
+    if enforcement(modest) != pb.ENFORCEMENT_CGROUP_V2:
+        assert neighbour.response().result == "16"
+    stopped = [each for each in responses if each.status == pb.STATUS_MEMORY_LIMIT]
+    assert stopped and all("the server ran out of memory" in each.code_output for each in stopped)
+    ended = ["so the session has ended" in each.code_output for each in responses]
+    assert any(ended) == (code == WRITE) and not all(ended)
+    for grower, response, has_ended in zip(growers, responses, ended, strict=True):
+        if has_ended:
+            assert response.state_lost
+            assert refusal(grower.session.run, "1")[0] == "SESSION_NOT_FOUND"
+        else:
+            assert grower.session.download("small") == b""
+            grower.session.call("DeleteSession")
+    assert own_idle.value("kept") == 42
+
+
+def test_a_session_that_loses_its_files_goes_on_from_its_last_save(stack, tmp_path):
+    server = stack.enter_context(start_server(*FLAGS, "--store", tmp_path, env=TOKENS))
+    greedy = Api(server.address, ALICE)
+    sessions = [stack.enter_context(greedy.session(rollback=False)) for _ in range(3)]
+    for session in sessions:
+        session.run("kept = 42")
+        session.call("PauseSession")
+    growers = [Waiting(server, session, WRITE.format(200)) for session in sessions]
+
+    responses = grow_unseen(server, growers, 465)
+
+    lost = [
+        session
+        for session, response in zip(sessions, responses, strict=True)
+        if "so the session goes on from its last save" in response.code_output
+    ]
+    for other in sessions:
+        if other is not lost[0]:
+            other.call("DeleteSession")
+    response = lost[0].run("import os; kept, os.path.exists('big')")
+    assert (response.result, response.rolled_back) == ("(42, False)", True)
+
+
+def test_a_burst_between_calls_is_taken_back(stack):
+    server = stack.enter_context(start_server(*FLAGS, env=TOKENS))
+    greedy, modest = Api(server.address, ALICE), Api(server.address, BOB)
+    idle = stack.enter_context(modest.session(rollback=False))
+    idle.run("block = b'm' * (32 << 20)")
+    large = stack.enter_context(greedy.session(rollback=False))
+    assert large.run(HOLD.format(280)).status == pb.STATUS_OK
+    sessions = [stack.enter_context(greedy.session(rollback=False)) for _ in range(3)]
+    workers = [on_host(server, session)[0] for session in sessions]
+    for session in sessions:
+        session.run(
+            f"import signal\ndef write(*_):\n{textwrap.indent(WRITE.format(52), '  ')}\n"
+            "signal.signal(signal.SIGUSR1, write)"
+        )
+
+    with standing_still(server):
+        for worker in workers:
+            worker.send_signal(signal.SIGUSR1)
+        wait_until(lambda: sum(map(files_of, workers)) > 150 * MIB, 30)
+
+    wait_until(lambda: server.logged("stopped a sandbox that outran its cap"))
+    assert modest.value("6 * 7") == 42
+    assert idle.value("len(block) >> 20") == 32
+    assert large.value("len(held)") == 280
+
+
+def test_one_that_grows_alone_leaves_what_is_kept_for_others(stack):
+    """It holds little when its cap is set, and most when it gets there."""
+    server = stack.enter_context(start_server(*FLAGS, env=TOKENS))
+    greedy, modest = Api(server.address, ALICE), Api(server.address, BOB)
+    stack.enter_context(modest.session(rollback=False)).run("block = b'm' * (60 << 20)")
+    grower = Waiting(server, stack.enter_context(greedy.session(rollback=False)), HOLD.format(390))
+
+    (response,) = grow_unseen(server, [grower], 380)
+
+    assert response.status == pb.STATUS_MEMORY_LIMIT
+    if enforcement(modest) != pb.ENFORCEMENT_WATCHDOG:
+        assert response.usage.peak_memory_bytes < (416 - 60) * MIB
