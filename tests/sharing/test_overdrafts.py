@@ -99,9 +99,9 @@ def test_a_burst_in_many_sessions_is_taken_back(stack, code):
 
     assert modest.value("6 * 7") == 42
     assert idle.value("len(block) >> 20") == 16
-    neighbour.go()
     # The brake of v2 only slows code, so a stop of any length is not covered.
     if enforcement(modest) != pb.ENFORCEMENT_CGROUP_V2:
+        neighbour.go()
         assert neighbour.response().result == "16"
     stopped = [each for each in responses if each.status == pb.STATUS_MEMORY_LIMIT]
     assert stopped and all("the server ran out of memory" in each.code_output for each in stopped)
