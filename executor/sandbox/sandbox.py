@@ -57,7 +57,7 @@ class Sandbox:
         self.checkpoint_bytes = 0  # by which the limit is raised for the copy
         self._renewal: asyncio.TimerHandle | None = None
         self.own_kills = 0
-        self.closed = False
+        self.discarded = self.closed = False
         self.on_close: list[Callable[[], None]] = []
         # Run last first, once the processes are gone.
         self._remains: list[Callable[[], None]] = []

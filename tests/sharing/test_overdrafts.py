@@ -24,6 +24,7 @@ WAIT = "import os, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGU
 GO = "signal.sigwait([signal.SIGUSR1])\n"
 WRITE = "with open('big', 'wb') as big:\n  for _ in range({}): big.write(bytes(1 << 20))"
 HOLD = "held = [b'm' * (1 << 20) for _ in range({})]"
+SLEEP = "import time; time.sleep(600)"
 
 
 @pytest.fixture
@@ -164,6 +165,15 @@ def test_a_burst_between_calls_is_taken_back(stack):
     assert modest.value("6 * 7") == 42
     assert idle.value("len(block) >> 20") == 32
     assert large.value("len(held)") == 280
+
+
+def test_a_call_that_has_ended_costs_no_session_its_next_call(stack):
+    server = stack.enter_context(start_server("--total-memory", "200MiB", "--spares", "0"))
+    session = stack.enter_context(server.api.session())
+    session.run("block = b'm' * (70 << 20)")
+    for _ in range(5):
+        assert server.api.run(f"{HOLD.format(190)}; {SLEEP}").status == pb.STATUS_MEMORY_LIMIT
+        assert session.value("len(block) >> 20") == 70
 
 
 def test_one_that_grows_alone_leaves_what_is_kept_for_others(stack):

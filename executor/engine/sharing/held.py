@@ -23,6 +23,11 @@ class Held:
     def grown_bytes(self) -> int:
         return self.memory_bytes - self.settled_bytes
 
+    @property
+    def leaving_bytes(self) -> int:
+        """What is on its way back, so that nobody else need go without for it."""
+        return self.memory_bytes if self.sandbox.discarded else self.dying_bytes
+
     def note_weight(self, size: int) -> None:
         if self.dying_bytes:
             # Once it has a worker again, the rest is not coming.

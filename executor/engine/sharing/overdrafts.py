@@ -46,7 +46,7 @@ class Overdrafts:
 
     def take_back(self, tenant: str, overdraft: int, own: list[Held], cause: str) -> None:
         """Stops those that have grown most, and no more than it takes."""
-        overdraft -= sum(held.dying_bytes for held in own)
+        overdraft -= sum(held.leaving_bytes for held in own)
         if not self.is_too_large(tenant, overdraft):
             return
         owed = overdraft - self.allowed(tenant)
@@ -54,7 +54,7 @@ class Overdrafts:
             if owed <= 0:
                 break
             # A copy that the server makes ends by itself. What is left then still counts.
-            if held.sandbox.copies or held.dying_bytes:
+            if held.sandbox.copies or held.leaving_bytes:
                 continue
             files = min(held.sandbox.workspace.usage()[0], held.memory_bytes)
             # Files belong to no process, and go only with the whole sandbox.

@@ -61,8 +61,8 @@ class Patrol:
         self._idle: collections.OrderedDict[Held, None] = collections.OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
         self._used = self._most_held = 0
-        self._last_full_round = self._logged_at = self._weighed_at = time.monotonic()
-        self._due_at = 0.0
+        self._last_full_round = self._logged_at = time.monotonic()
+        self._weighed_at = self._due_at = 0.0
         self.memory_by_tenant = collections.Counter[str]()
         self.idle_kills = collections.Counter[str]()
         self.elsewhere = Usage()  # in the other shards
@@ -70,7 +70,6 @@ class Patrol:
         self.has_tenants = False
         # Told the tenant that holds most, while memory is short.
         self.on_shortage: list[Callable[[str], None]] = []
-        self._make_round()
 
     @property
     def usage(self) -> Usage:
@@ -123,8 +122,9 @@ class Patrol:
         with contextlib.suppress(OSError):  # the last figures stand
             self.measure(tenant)
         room, cause = self.room(tenant)
-        left = self._overdrafts.allowed(tenant) - self._overdraft(tenant)
         own = {each.sandbox: each for each in self._of(tenant)}
+        leaving = sum(each.leaving_bytes for each in own.values())
+        left = self._overdrafts.allowed(tenant) - self._overdraft(tenant) + leaving
         if not (held := own.get(sandbox)):  # it has just been closed
             return ""
         if left < 0 and any(each.memory_bytes > held.memory_bytes for each in own.values()):

@@ -178,7 +178,7 @@ class _Watched:
         resident = sum(sizes.values())
         # Walking page tables is slow, so it waits for a sign of change.
         stale = self._busy_at > self._weighed_at and self._sampled_at - self._weighed_at > 0.2
-        if stale or abs(resident - self._resident) > 1 << 20:
+        if stale or not members or abs(resident - self._resident) > 1 << 20:
             pages: collections.Counter[bytes] = collections.Counter()
             forked = 0  # the most that one has taken, and now shares with a fork or a checkpoint
             for (pid, _), status in statuses.items():
