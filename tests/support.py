@@ -52,6 +52,12 @@ def refusal(action, *args, **fields):
     raise AssertionError("the call was not refused")
 
 
+def succeeds(action, *args):
+    with contextlib.suppress(grpc.RpcError):
+        return action(*args)
+    return None
+
+
 def files(response):
     return {file.path: file.content for file in response.files}
 

@@ -247,6 +247,14 @@ class Interpreter:
         loop.add_reader(successor.pidfd, self._on_successor_gone)
         return resumed
 
+    def wake_fork(self, inner_pid: int) -> bool:
+        """One that packs the variables. If memory runs out, it goes and the worker stays."""
+        if fork := Held.find(self.pids[:1], inner_pid, self.namespace):
+            processes.set_oom_score(fork.pid, 1000)
+            fork.signal(WAKE_SIGNAL)
+            fork.close()
+        return bool(fork)
+
     def distrust(self) -> None:
         """Kills a worker that has talked nonsense."""
         self.broke_protocol = True

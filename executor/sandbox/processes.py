@@ -146,6 +146,12 @@ def private_bytes(pid: int) -> int:
     return 0
 
 
+def oom_score(pid: int) -> int:
+    with contextlib.suppress(*GONE):
+        return int(read(f"/proc/{pid}/oom_score_adj"))
+    return 0
+
+
 def set_oom_score(pid: int, adjustment: int) -> None:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", 0) as file:
         file.write(b"%d" % adjustment)

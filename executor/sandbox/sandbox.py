@@ -213,11 +213,20 @@ class Sandbox:
         else:
             processes.send(victim, signal.SIGKILL, within=interpreter.namespace)
 
+    def count_copy(self, change: int) -> None:
+        self.copies += change
+        self._rank_for_oom()
+
+    def can_fork(self) -> bool:
+        used = self.meter.memory_bytes() if self.cap_bytes else 0
+        return used + used // 256 + _COPY_BYTES <= (self.cap_bytes or sys.maxsize)
+
     def _rank_for_oom(self) -> None:
-        """Should the kernel have to choose after all, an idle session's variables go last."""
+        """Should the kernel have to choose, the variables of a session with no call go last."""
         if self.interpreter.alive:
+            spared = self.throttled or self.copies
             with contextlib.suppress(OSError):
-                processes.set_oom_score(self.interpreter.pids[0], 100 if self.throttled else 1000)
+                processes.set_oom_score(self.interpreter.pids[0], 100 if spared else 1000)
 
     def _apply(self) -> None:
         if self.closed:

@@ -1,7 +1,5 @@
 """Past its bounds the server refuses at once, with a hint, and keeps what it has."""
 
-import contextlib
-
 import grpc
 import pytest
 from google.rpc import error_details_pb2
@@ -14,15 +12,10 @@ from tests.support import (
     failed_start,
     refusal,
     start_server,
+    succeeds,
     wait_until,
     with_tmpfs_at,
 )
-
-
-def succeeds(action, *args):
-    with contextlib.suppress(grpc.RpcError):
-        return action(*args)
-    return None
 
 
 def test_a_full_queue_refuses_with_a_hint_and_queueing_takes_no_time_of_the_limit():

@@ -16,7 +16,7 @@ import pytest
 from executor.v1 import executor_pb2 as pb
 from tests.containment.probes import on_host
 from tests.server.callers import ALICE, BOB, TOKENS
-from tests.support import MIB, PATIENCE, Api, duration, refusal, start_server, wait_until
+from tests.support import MIB, PATIENCE, Api, duration, refusal, start_server, succeeds, wait_until
 
 # Of this the largest tenant gets 416 MiB, less what others hold. The brake is at 496.
 FLAGS = ("--total-memory", "512MiB", "--spares", "0")
@@ -80,8 +80,10 @@ def grow_unseen(server, growers, mib):
     return [grower.response() for grower in growers]
 
 
-def enforcement(api):
-    return api.call("GetServerInfo").enforcement
+def enforcement(server):
+    """From the log, since the first `GetServerInfo` needs room for a sandbox."""
+    said = server.logged("limits are held by the kernel")
+    return said[0]["enforcement"] if said else "watchdog"
 
 
 @pytest.mark.parametrize("code", [WRITE, HOLD], ids=["files", "variables"])
@@ -101,7 +103,7 @@ def test_a_burst_in_many_sessions_is_taken_back(stack, code):
     assert modest.value("6 * 7") == 42
     assert idle.value("len(block) >> 20") == 16
     # The brake of v2 only slows code, so a stop of any length is not covered.
-    if enforcement(modest) != pb.ENFORCEMENT_CGROUP_V2:
+    if enforcement(server) != "cgroup_v2":
         neighbour.go()
         assert neighbour.response().result == "16"
     stopped = [each for each in responses if each.status == pb.STATUS_MEMORY_LIMIT]
@@ -186,5 +188,24 @@ def test_one_that_grows_alone_leaves_what_is_kept_for_others(stack):
     (response,) = grow_unseen(server, [grower], 380)
 
     assert response.status == pb.STATUS_MEMORY_LIMIT
-    if enforcement(modest) != pb.ENFORCEMENT_WATCHDOG:
+    if enforcement(server) != "watchdog":
         assert response.usage.peak_memory_bytes < (416 - 60) * MIB
+
+
+def test_a_save_that_finds_no_room_costs_no_variables(stack, tmp_path):
+    server = stack.enter_context(start_server(*FLAGS, "--store", tmp_path, "--save-after", 3600))
+    idle, hog = (stack.enter_context(server.api.session(rollback=False)) for _ in range(2))
+    # Pickling them writes to each, and so copies its page.
+    idle.run("texts = [str(number).zfill(400) for number in range(200_000)]")
+    assert hog.run(HOLD.format(360)).status == pb.STATUS_OK
+
+    if enforcement(server) == "watchdog":  # which a quick save can outrun
+        succeeds(idle.call, "PauseSession")
+    else:
+        reason, message = refusal(idle.call, "PauseSession")
+        assert reason == "NOT_SAVED" and "the server ran out of memory" in message
+
+    hog.call("DeleteSession")
+    assert wait_until(lambda: succeeds(idle.run, "len(texts)")).code_output == "200000\n"
+    wait_until(lambda: succeeds(idle.call, "PauseSession"))
+    assert idle.value("len(texts)") == 200_000

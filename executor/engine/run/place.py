@@ -32,6 +32,8 @@ class Lease:
     notes: list[str] = field(default_factory=list)
     rolled_back: bool = False
     env: str = ""  # its session's, as in `Run`, under which saved variables are loaded
+    # Why the last copy of its variables lacks some that one with more room might have.
+    copy_shortage: str = ""
 
 
 class Place(Protocol):

@@ -28,7 +28,7 @@ _NAMES_TOLD = 30
 
 async def take_out(live: Lease, sink: Sink, *, variables_optional: bool) -> Contents:
     """Packs the files, then the variables. The sandbox must be running no call."""
-    with _same_checkpoint(live.sandbox):
+    with _same_checkpoint(live.sandbox), _own_kills_untold(live):
         contents = await _take_out(live, sink, variables_optional)
     if contents.not_carried:  # which may be open files, whose buffers are now empty
         live.sandbox.interpreter.on_idle()
@@ -37,6 +37,7 @@ async def take_out(live: Lease, sink: Sink, *, variables_optional: bool) -> Cont
 
 async def _take_out(live: Lease, sink: Sink, variables_optional: bool) -> Contents:
     sandbox, worker, given = live.sandbox, live.sandbox.interpreter, live.sandbox.allowance
+    live.copy_shortage = ""
     async with flow.room_for_a_copy(sandbox):
         answers = await _ask(sandbox, Flush(), Moved, _FLUSH_SECONDS)
         contents = Contents(
@@ -58,12 +59,22 @@ async def _take_out(live: Lease, sink: Sink, variables_optional: bool) -> Conten
         try:
             if not answers:
                 raise FlowError("the interpreter does not answer")
-            async with flow.start(worker, Pack(VARIABLES)) as packing:
-                await sink(VARIABLES, packing.chunks(4 * given.memory_bytes))
+            await flow.wait_for_room_to_fork(sandbox)
+            kills = sandbox.meter.memory_kills()
+            try:
+                async with flow.start(worker, Pack(VARIABLES)) as packing:
+                    await sink(VARIABLES, packing.chunks(4 * given.memory_bytes))
+            finally:
+                # A variable whose trial was killed looks like one that cannot be pickled.
+                killed = not sandbox.closed and sandbox.meter.memory_kills() > kills
+                live.copy_shortage = sandbox.shortage if killed else ""
+            if live.copy_shortage and not variables_optional:
+                raise FlowError(live.copy_shortage)
         except (FlowError, OSError) as error:
             if variables_optional and not sandbox.lost:
                 return contents.model_copy(update={"variables_lost": True})
-            raise Refusal(Reason.NOT_SAVED, f"cannot copy the variables: {error}") from None
+            cause = live.copy_shortage or error
+            raise Refusal(Reason.NOT_SAVED, f"cannot copy the variables: {cause}") from None
     return contents.model_copy(update={"not_carried": packing.left_out})
 
 
@@ -175,6 +186,20 @@ async def _ask(sandbox: Sandbox, order: Message, answer: type[Message], seconds:
         with contextlib.suppress(TimeoutError):
             return bool(await asyncio.wait_for(exchange.answer(), seconds))
     return False
+
+
+@contextlib.contextmanager
+def _own_kills_untold(live: Lease) -> Iterator[None]:
+    """The next call is told of killed processes, but those that pack are not the code's."""
+    meter, earlier = live.sandbox.meter, None
+    with contextlib.suppress(OSError):
+        earlier = None if has_processes(live) else meter.memory_kills()
+    try:
+        yield
+    finally:
+        if live.background and earlier is not None:
+            with contextlib.suppress(OSError):
+                live.background.reported_kills += meter.memory_kills() - earlier
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 
 from executor.guest.protocol import keeping
 from executor.guest.protocol.frames import Message
-from executor.guest.protocol.keeping import LeftOut, Moved, Pack, Pipe, Ready, Unpack
+from executor.guest.protocol.keeping import Forked, LeftOut, Moved, Pack, Pipe, Ready, Unpack
 from executor.sandbox.interpreter import Interpreter
 from executor.sandbox.sandbox import Sandbox
 
@@ -54,7 +54,7 @@ async def start(worker: Interpreter, order: Pack | Unpack) -> AsyncIterator["Flo
 async def room_for_a_copy(sandbox: Sandbox) -> AsyncIterator[None]:
     """Pickling copies pages, which must not get a session killed that fits its limit."""
     usual = sandbox.allowance
-    sandbox.copies += 1
+    sandbox.count_copy(1)
     try:
         sandbox.allow(
             dataclasses.replace(
@@ -73,11 +73,20 @@ async def room_for_a_copy(sandbox: Sandbox) -> AsyncIterator[None]:
                         break
                     await asyncio.sleep(0.01)
         finally:
-            sandbox.copies -= 1
+            sandbox.count_copy(-1)
             try:
                 sandbox.allow(usual)
             except OSError:  # the code has kept the room for itself
                 sandbox.interpreter.kill()
+
+
+async def wait_for_room_to_fork(sandbox: Sandbox) -> None:
+    """Until there is a fork to take the blow, meeting a cap would kill the worker."""
+    for _ in range(100):  # for what has been killed to give its memory back
+        if sandbox.can_fork():
+            return
+        await asyncio.sleep(0.01)
+    raise FlowError(sandbox.shortage)
 
 
 class Flow:
@@ -92,6 +101,7 @@ class Flow:
             fcntl.fcntl(self._ours, fcntl.F_SETPIPE_SZ, _CHUNK_BYTES)
         self._woken = asyncio.Event()
         self._seconds_left: float = _MOST_WAIT_SECONDS
+        self._forked = False
         self.left_out: list[str] = []
 
     async def chunks(self, most_bytes: int) -> AsyncIterator[bytes]:
@@ -130,6 +140,10 @@ class Flow:
             with contextlib.suppress(OSError):  # it said so without reading its orders
                 self._worker.tell_with(Pipe(), [self._theirs])
             self._close_theirs()
+        elif isinstance(message, Forked) and not self._forked:
+            self._forked = True
+            if not self._worker.wake_fork(message.pid):
+                self.hang_up()
         elif isinstance(message, LeftOut) and len(self.left_out) < keeping.MOST_NAMES:
             self.left_out.append(message.name[: keeping.TEXT_CHARACTERS])
 

@@ -147,6 +147,7 @@ class Keeping:
                     variables_optional=variables_optional,
                     calls=True,
                 )
+                quiescent &= not live.copy_shortage  # so that a pause does not go by this save
         except BaseException:
             session.storing.release()
             raise

@@ -72,7 +72,7 @@ class Session:
         # When a call or an upload last ended, and what that was at the last save.
         self.changed_at = time.monotonic()
         self.saved_change: float | None = None
-        self.saved_quiescent = False  # nothing ran in the background then
+        self.saved_quiescent = False  # nothing ran in the background then, and memory sufficed
         self.lost_sandbox = False
         self.ended = self.moved = False
         self._waking: asyncio.Task[None] | None = None

@@ -44,3 +44,9 @@ class LeftOut(Message, kind=105):
 class Moved(Message, kind=106):
     problem: str  # or empty
     errno: int
+
+
+class Forked(Message, kind=107):
+    """The process that will pickle waits for WAKE_SIGNAL, so that it can be marked to die first."""
+
+    pid: int

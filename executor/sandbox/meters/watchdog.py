@@ -46,7 +46,7 @@ class _Watched:
         self._peak = self._kills = self._resident = self._private = self._shared = 0
         self._sampled_at = self._busy_at = self._weighed_at = time.monotonic()
         self._stopped: set[tuple[int, str | None]] = set()
-        self._largest: tuple[int, str | None] | None = None
+        self._sizes: dict[tuple[int, str | None], int] = {}
         self.memory = 0
 
     def open_cgroups(self) -> list[int]:
@@ -135,9 +135,9 @@ class _Watched:
     def kill_largest(self) -> None:
         """As the kernel would."""
         with self._lock:
-            if self._largest:
-                pid, namespace = self._largest
-                self._largest, self._resident = None, 0
+            if sizes := self._sizes:
+                pid, namespace = max(sizes, key=lambda at: (processes.oom_score(at[0]), sizes[at]))
+                self._sizes, self._resident = {}, 0
                 self._kills += 1
                 processes.send(pid, signal.SIGKILL, within=namespace)
 
@@ -193,7 +193,7 @@ class _Watched:
                 pages[b"Pss_Anon"] - self._inherited,
             )
             self._resident, self._weighed_at = resident, self._sampled_at
-        self._largest = max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+        self._sizes = {member: size for member, size in sizes.items() if size}
         self.memory = self._private + max(files, self._shared)  # a mapped file is in both
         self._peak = max(self._peak, self.memory)
 

@@ -11,7 +11,8 @@ import sys
 from typing import BinaryIO, NoReturn
 
 from ...protocol import frames, keeping, places
-from ...protocol.keeping import Flush, LeftOut, Moved, Pack, Pipe, Ready, Unpack
+from ...protocol.keeping import Flush, Forked, LeftOut, Moved, Pack, Pipe, Ready, Unpack
+from ...protocol.messages import WAKE_SIGNAL
 from .. import channel
 from . import own_imports
 
@@ -88,14 +89,19 @@ def _save_in_fork(out: BinaryIO) -> list[str]:
     with open(reader, "rb", 0) as reports:
         with open(writer, "wb") as report:
             seed: tuple[object, ...] = getattr(sys.modules.get("random"), "getstate", tuple)()
-            if not (child := os.fork()):
-                _save(out, report, seed)
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE_SIGNAL])
+            try:
+                if not (child := os.fork()):
+                    _save(out, report, seed)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         with contextlib.suppress(OSError):
             os.setpgid(child, child)
         poller, said = select.poll(), b""
         poller.register(reports, select.POLLIN)
         poller.register(out, select.POLLERR)
         try:
+            channel.send(Forked(child))
             while not said.endswith(b"\0\0"):
                 if out.fileno() in dict(poller.poll()) or not (more := reports.read(1 << 16)):
                     raise ChildProcessError("the process that was saving them ended")
@@ -115,6 +121,7 @@ def _save(out: BinaryIO, report: BinaryIO, seed: tuple[object, ...]) -> NoReturn
     try:
         try:
             os.setpgid(0, 0)
+            signal.sigwait([WAKE_SIGNAL])
             nowhere = os.open(os.devnull, os.O_WRONLY)
             for stream in (1, 2):
                 os.dup2(nowhere, stream)
