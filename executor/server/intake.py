@@ -24,6 +24,8 @@ _SESSION_BYTES = 32 << 10
 # A small message has come long before.
 _SLOW_SECONDS = 0.02
 _POURING_READS, _POURING_BYTES = 3, 256 << 10  # the latter in that time
+# After a large message the next ones fill the memory that it has left, and do not show.
+_LARGE_BYTES, _UNSEEN_SECONDS = 16 << 20, 2
 # An empty entry takes 47 times its size once parsed. No valid request has this many fields.
 _MOST_FIELDS = 250_000
 _libc = ctypes.CDLL(None)
@@ -37,7 +39,7 @@ class Intake:
         self._timer: asyncio.TimerHandle | None = None
         self._places = Shares(_POURING_READS)
         self._placed: dict[asyncio.Timeout, str] = {}
-        self._resident = 0
+        self._resident, self._unseen_until = 0, 0.0
 
     async def read(self, caller: Caller, next_message: Callable[[], Awaitable[_T]]) -> _T:
         """Raises Refusal if the message stalls, or has to give way."""
@@ -49,7 +51,10 @@ class Intake:
             async with asyncio.timeout(None) as read:
                 self._reads[read], self._placed[read] = (tenant, started), tenant
                 try:
-                    return await next_message()
+                    message = await next_message()
+                    if isinstance(message, bytes) and len(message) > _LARGE_BYTES:
+                        self._unseen_until = time.monotonic() + _UNSEEN_SECONDS
+                    return message
                 finally:
                     self._reads.pop(read, None)
                     self._give_up_place(read)
@@ -67,7 +72,7 @@ class Intake:
             return
         self._plan()
         earlier, self._resident = self._resident, _resident_bytes()
-        pouring = self._resident - earlier > _POURING_BYTES
+        pouring = self._resident - earlier > _POURING_BYTES or now < self._unseen_until
         slow = collections.defaultdict(list)
         for read, (tenant, started) in list(self._reads.items()):
             if now - started >= STALL_SECONDS:
